@@ -1,0 +1,1 @@
+"""All of a run's I/O: models, tools and the store."""

@@ -1,0 +1,89 @@
+"""What the engine says to a model server and hears back, whichever API carries it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from handrail.errors import HandrailError
+from handrail.schemas import Schema
+
+FailureKind = Literal["transient", "permanent", "loading", "unreachable", "overflow"]
+
+
+@dataclass(frozen=True)
+class ToolOffer:
+    name: str
+    description: str
+    parameters: Schema
+
+
+@dataclass(frozen=True)
+class WireCall:
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, so perhaps not JSON. In a prompt they always are."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str
+    calls: tuple[WireCall, ...] = ()
+    call_id: str = ""
+    """For the role "tool": the call that this answers."""
+    reasoning: dict[str, Any] = field(default_factory=dict)
+    """A reply's `reasoning`, to be sent back with it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    messages: list[Message]
+    tools: list[ToolOffer]
+    max_output_tokens: int
+    output_schema: Schema | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input: int
+    output: int
+    cached: int = 0
+    """The part of `input` that was read from the provider's cache."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str = ""
+    calls: tuple[WireCall, ...] = ()
+    reasoning: dict[str, Any] = field(default_factory=dict)
+    """JSON data that only the adapter reads, such as {"reasoning_content": "…"}."""
+    finish: Literal["stop", "length", "filtered"] = "stop"
+    tokens: Tokens | None = None
+    """None if the server reported no usage."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listener:
+    on_text: Callable[[str], None]
+    """Gets each piece of the reply's text as it streams."""
+    on_accepted: Callable[[str], Awaitable[None]]
+    """Gets a background response's id, and returns once that is stored."""
+    abandoned: Callable[[], bool]
+    """Asked when the call is cancelled: False means that another worker will re-attach."""
+
+
+class ModelError(HandrailError):
+    def __init__(
+        self,
+        kind: FailureKind,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        billed: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.billed = billed
+        """The server may have begun to generate, so the attempt stays charged."""

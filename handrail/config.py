@@ -1,0 +1,269 @@
+"""The settings of `handrail.toml`. `HANDRAIL_*` variables override the file."""
+
+import os
+import re
+import tomllib
+from contextvars import ContextVar
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from handrail.approvals import Approval
+from handrail.errors import ConfigError, NotFound, choices
+from handrail.text import decode_file, one_line
+from handrail.units import parse_amount, parse_count, parse_duration
+
+FILE_NAME = "handrail.toml"
+
+Autonomy = Literal["draft", "sandbox", "production"]
+LEVELS: tuple[Autonomy, ...] = get_args(Autonomy)
+
+_currency: ContextVar[str | None] = ContextVar("currency", default=None)
+
+
+def _reference(text: str) -> str:
+    if not re.fullmatch(r"(env|file):.+", text):
+        raise ValueError('write "env:NAME" or "file:PATH", so that the secret is not in this file')
+    return text
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('write a whole address, such as "http://127.0.0.1:8000/v1"')
+    if parts.password:
+        raise ValueError("an address may not hold a password; give it as a secret")
+    return text.strip()
+
+
+def _url_or_reference(text: str) -> str:
+    return text if text.startswith(("env:", "file:")) else _url(text)
+
+
+# A bare number in a file could be seconds, minutes or hours, so it is read as text and refused.
+Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+Count = Annotated[int, BeforeValidator(parse_count)]
+Money = Annotated[Decimal, BeforeValidator(lambda value: parse_amount(value, _currency.get()))]
+SecretRef = Annotated[str, AfterValidator(_reference)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Price(Section):
+    """Per million tokens."""
+
+    input: Money
+    output: Money
+    cached_input: Money | None = None
+
+
+class ModelSettings(Section):
+    base_url: Annotated[str, AfterValidator(_url)]
+    model: str
+    api_key: SecretRef | None = None
+    price: Price | None = None
+    api: Literal["chat", "responses"] = "chat"
+    server: Literal["auto", "openai", "vllm", "ollama", "llama.cpp"] = "auto"
+    background: bool = False
+    context: Count | None = None
+    max_output_tokens: Count = 4096
+    temperature: float | None = None
+    extra_body: dict[str, Any] = {}
+    timeout: Seconds = 600
+    retries: int = Field(default=5, ge=0)
+    wait_unreachable: Seconds = 60
+    wait_loading: Seconds = 900
+    fallbacks: list[str] = []
+
+    @model_validator(mode="after")
+    def _background_needs_responses(self) -> Self:
+        if self.background and self.api != "responses":
+            raise ValueError('`background` needs api = "responses"')
+        return self
+
+
+class ApprovalSettings(Section):
+    when: str | None = None
+    quorum: int = 1
+    not_starter: bool = False
+    expiry: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _is_a_rule(self) -> Self:
+        self.rule()
+        return self
+
+    def rule(self) -> Approval:
+        return Approval(**dict(self))
+
+
+class SpendCap(Section):
+    """Days and months are those of UTC."""
+
+    day: Money | None = None
+    month: Money | None = None
+
+
+class Webhook(Section):
+    url: Annotated[str, AfterValidator(_url_or_reference)]
+    secret: SecretRef
+
+
+class Tenant(Section):
+    autonomy: Autonomy = "draft"
+    sandbox: str | None = None
+    secrets: dict[str, SecretRef] = {}
+    model_keys: dict[str, SecretRef] = {}
+    tools: list[str] | None = None
+    approval: ApprovalSettings = Field(default_factory=ApprovalSettings)
+    approval_for: dict[str, ApprovalSettings] = {}
+    cap: SpendCap = SpendCap()
+    max_runs: Count | None = None
+    webhook: Webhook | None = None
+
+
+class DevSettings(Section):
+    """The embedded stack. A busy port gives way to a free one."""
+
+    port: Port = 7233
+    ui_port: Port = 8233
+    temporal_binary: str | None = None
+
+
+class Config(Section):
+    root: Path = Field(default_factory=Path.cwd)
+    """The folder that paths are relative to: where the file is."""
+    app: str | None = None
+    currency: Annotated[str, AfterValidator(str.upper), Field(pattern="^[A-Za-z]{3}$")] = "USD"
+    store: str | None = None
+    task_queue: str = Field(default="handrail", min_length=1)
+    lost_after: Annotated[Seconds, Field(ge=2)] = 5
+    dev: DevSettings = DevSettings()
+    models: dict[str, ModelSettings] = {}
+    tenants: dict[str, Tenant] = Field(default_factory=lambda: {"default": Tenant()})
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        for name, model in self.models.items():
+            for fallback in model.fallbacks:
+                _must_name(f"models.{name}.fallbacks", fallback, set(self.models) - {name})
+        for name, tenant in self.tenants.items():
+            if not re.fullmatch(r"[\w.@-]{1,64}", name, re.ASCII):
+                raise ValueError(f"tenant {name!r}: a name is 1 to 64 letters, digits or `_.@-`")
+            for model_name in tenant.model_keys:
+                _must_name(f"tenants.{name}.model_keys", model_name, set(self.models))
+            if tenant.sandbox is not None:
+                _must_name(f"tenants.{name}.sandbox", tenant.sandbox, set(self.tenants) - {name})
+            elif tenant.autonomy == "sandbox":
+                raise ValueError(f'tenants.{name}: this level needs sandbox = "another-tenant"')
+        return self
+
+    @classmethod
+    def load(cls, path: str | Path | None = None) -> "Config":
+        """Read `path`, or `HANDRAIL_CONFIG`, or the nearest file from the working directory up."""
+        file = _find(path or os.environ.get("HANDRAIL_CONFIG"))
+        try:
+            data = tomllib.loads(decode_file(file.read_bytes(), str(file)))
+        except OSError as error:
+            raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+        return cls.parse(_merged(data, _overrides()) | {"root": file.parent}, source=str(file))
+
+    @classmethod
+    def parse(cls, data: dict[str, Any], *, source: str = "the configuration") -> "Config":
+        token = _currency.set(str(data.get("currency", "USD")).upper())
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problems = "".join(f"\n  {_problem(detail)}" for detail in error.errors())
+            raise ConfigError(f"{source} has wrong settings:{problems}") from None
+        finally:
+            _currency.reset(token)
+
+    @property
+    def state_dir(self) -> Path:
+        return self.root / ".handrail"
+
+    @property
+    def store_url(self) -> str:
+        return self.store or f"sqlite:///{self.state_dir / 'store.db'}"
+
+    def tenant(self, name: str) -> Tenant:
+        if name not in self.tenants:
+            raise NotFound(f"No tenant {name!r} in {FILE_NAME}. {choices(name, self.tenants)}")
+        return self.tenants[name]
+
+    def model(self, name: str) -> ModelSettings:
+        if name not in self.models:
+            raise NotFound(f"No [models.{name}] in {FILE_NAME}. {choices(name, self.models)}")
+        return self.models[name]
+
+
+def _must_name(setting: str, name: str, known: set[str]) -> None:
+    if name not in known:
+        raise ValueError(f"{setting}: {name!r} cannot be named here. {choices(name, known)}")
+
+
+def _find(given: str | Path | None) -> Path:
+    if given:
+        path = Path(given).expanduser().resolve()
+        return path / FILE_NAME if path.is_dir() else path
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / FILE_NAME).is_file():
+            return folder / FILE_NAME
+    raise ConfigError(f"No {FILE_NAME} in {here} or above it. Run `handrail init` to make one.")
+
+
+def _overrides() -> dict[str, Any]:
+    class Environment(BaseSettings, Config):
+        pass
+
+    source = EnvSettingsSource(
+        Environment, env_prefix="HANDRAIL_", env_nested_delimiter="__", env_ignore_empty=True
+    )
+    try:
+        return source()
+    except SettingsError as error:
+        raise ConfigError(f"A HANDRAIL_* variable is wrong: {error}.") from None
+
+
+def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    # Names of variables have no case and no hyphens; names of models and tenants may.
+    spelling = {key.lower().replace("-", "_"): key for key in base}
+    for name, value in overrides.items():
+        key = spelling.get(name, name)
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
+
+
+def _problem(detail: ErrorDetails) -> str:
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "extra_forbidden":
+        known = {name for section in Section.__subclasses__() for name in section.model_fields}
+        given = str(detail["loc"][-1])
+        hint = choices(given, known - {given})
+        message = f"no such setting here. {hint if hint.startswith('Did') else ''}".strip()
+    elif detail["type"] == "missing":
+        message = "this setting is required"
+    where = ".".join(map(str, detail["loc"]))
+    return one_line(f"{where}: {message}" if where else message, 400)

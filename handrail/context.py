@@ -1,0 +1,25 @@
+"""What a tool knows about the call that it is serving."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Passed to a tool that has a parameter of this type. The model can set none of it."""
+
+    run_id: str
+    tenant: str
+    """The acting tenant: at the `sandbox` level, the sandbox tenant."""
+    idempotency_key: str
+    """For a write: the same on every attempt, so pass it to the receiver. Empty for a read."""
+    read_secret: Callable[[str], str] = field(repr=False)
+    report_progress: Callable[[str], None] = field(repr=False)
+
+    def secret(self, name: str) -> str:
+        """One of the acting tenant's secrets."""
+        return self.read_secret(name)
+
+    def progress(self, text: str) -> None:
+        """Show a line to whoever watches the run. It is not kept."""
+        self.report_progress(text)

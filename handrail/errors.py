@@ -1,0 +1,43 @@
+"""Every exception that Handrail raises on purpose. Each message names a cause and a remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HandrailError(Exception):
+    """The root of Handrail's exceptions."""
+
+
+class ConfigError(HandrailError, ValueError):
+    """A setting, a definition or an argument is wrong."""
+
+
+class NotFound(HandrailError, LookupError):
+    """No such run, agent, tenant or model."""
+
+
+class Refused(HandrailError):
+    """A well-formed command that the run's state does not allow."""
+
+
+class Unavailable(HandrailError):
+    """Temporal or the store cannot be reached."""
+
+
+class InvalidArguments(HandrailError, ValueError):
+    """A call's arguments do not fit its tool's schema."""
+
+
+class NotPerformed(HandrailError):
+    """Raise this from a tool to say that its write certainly did not happen.
+
+    Any other exception from a write leaves its outcome unknown.
+    """
+
+
+def choices(given: str, known: Iterable[str]) -> str:
+    """The sentence that follows "no such name": a likely spelling, or what there is."""
+    names = sorted(known)
+    if close := get_close_matches(given, names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "None is defined."

@@ -1,0 +1,18 @@
+"""Stated limits. Together they keep every payload well under Temporal's 2 MiB."""
+
+KB = 1024
+
+GOAL_BYTES = 128 * KB
+AGENT_BYTES = 256 * KB  # instructions and tool schemas together
+COMMAND_BYTES = 64 * KB  # an answer, an edit, a steering message or a callback's payload
+REPLY_BYTES = 256 * KB  # one model reply: text, reasoning and arguments
+CALLS_PER_TURN = 64
+TOOL_OUTPUT_BYTES = 32 * KB * KB
+INLINE_BYTES = 4 * KB  # a larger result goes to a blob
+PREVIEW_BYTES = 192 * KB  # shared by the calls of one change set
+PROPOSAL_BYTES = 192 * KB  # all that one draft run proposes
+ERROR_BYTES = 2 * KB
+NAME_CHARS = 200  # who decided, and idempotency keys
+CHILD_DEPTH = 4
+WRITE_ATTEMPTS = 3
+TOOL_SECONDS = 24 * 3600

@@ -1,0 +1,93 @@
+"""Keeps text from users, models and tools as text."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+from handrail.errors import ConfigError
+
+# Control codes move a terminal's cursor, and bidirectional overrides reorder what a person approves.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]"
+)
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_MAX_DEPTH = 64
+
+
+def printable(text: str) -> str:
+    """`text` with every control code but newline and tab spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int = 120) -> str:
+    line = " ".join(printable(text[: width * 8]).split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def well_formed(text: str) -> str:
+    """`text` without lone surrogates, which no UTF-8 encoder accepts."""
+    return (
+        text
+        if text.isascii()
+        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    )
+
+
+def byte_size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def clip(text: str, limit: int) -> str:
+    """At most about `limit` bytes of `text`, saying so if any were left out."""
+    data = text.encode(errors="replace")
+    if len(data) <= limit:
+        return data.decode()
+    return f"{data[:limit].decode(errors='ignore')}… [{len(data) - limit:,} more bytes left out]"
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+
+
+def from_json(text: str) -> Any:
+    """Parse JSON that can be stored and sent on. Raises ValueError for anything else."""
+    try:
+        return storable(json.loads(text.removeprefix("\ufeff")))
+    except RecursionError:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep") from None
+
+
+def storable(value: Any, depth: int = 0) -> Any:
+    """`value` as plain JSON data. Raises ValueError for NaN, deep nesting and other types."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+    match value:
+        case str():
+            return well_formed(value)
+        case dict():
+            return {well_formed(str(key)): storable(item, depth + 1) for key, item in value.items()}
+        case list() | tuple():
+            return [storable(item, depth + 1) for item in value]
+        case float() if value - value != 0:
+            raise ValueError(f"{value} is not a JSON number")
+        case None | int() | float():
+            return value
+    raise ValueError(f"a {type(value).__name__} is not JSON")
+
+
+def decode_file(data: bytes, name: str) -> str:
+    """A text file's content, however an editor saved it."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    if "\x00" in text:
+        raise ConfigError(f"{name} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

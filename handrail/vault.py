@@ -1,0 +1,102 @@
+"""Reads configured secrets, and scrubs their values from text."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from handrail.config import Config
+from handrail.errors import ConfigError, choices
+from handrail.text import decode_file, well_formed
+
+MASK = "[secret]"
+# Local servers are given keys such as "none", which ordinary text is full of.
+_SHORTEST_MODEL_KEY = 8
+
+
+class Vault:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._spellings: frozenset[str] = frozenset()
+        self._pattern: re.Pattern[str] | None = None
+        for reference, shortest in self._references():
+            with suppress(ConfigError):
+                self.read(reference, shortest=shortest)
+
+    def _references(self) -> Iterator[tuple[str, int]]:
+        keys = [model.api_key for model in self._config.models.values() if model.api_key]
+        for tenant in self._config.tenants.values():
+            keys += tenant.model_keys.values()
+            yield from ((reference, 1) for reference in tenant.secrets.values())
+            if tenant.webhook:
+                yield from ((tenant.webhook.secret, 1), (tenant.webhook.url, 1))
+        yield from ((key, _SHORTEST_MODEL_KEY) for key in keys)
+
+    def read(self, reference: str, *, shortest: int = 1) -> str:
+        """The value behind "env:NAME" or "file:PATH", read anew so that rotation takes effect."""
+        source, _, name = reference.partition(":")
+        if source == "env":
+            value = os.environ.get(name, "").strip()
+        elif source == "file":
+            path = self._config.root / Path(name).expanduser()
+            try:
+                value = decode_file(path.read_bytes(), name).strip()
+            except OSError as error:
+                raise ConfigError(f"{reference} cannot be read: {error.strerror}") from None
+        else:
+            raise ConfigError("a secret is named as env:NAME or file:PATH")
+        if not value:
+            raise ConfigError(f"{reference} is not set, or is empty, where the worker runs")
+        if len(value) >= shortest and value not in self._spellings:
+            self._spellings |= _spellings(value)
+            longest_first = sorted(self._spellings, key=len, reverse=True)
+            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+        return value
+
+    def secret(self, tenant: str, name: str) -> str:
+        """One tenant's secret. There is no falling back to another's."""
+        secrets = self._config.tenant(tenant).secrets
+        if name not in secrets:
+            raise ConfigError(f"tenant {tenant!r} has no secret {name!r}. {choices(name, secrets)}")
+        return self.read(secrets[name])
+
+    def model_key(self, tenant: str, model: str) -> str | None:
+        own = self._config.tenant(tenant).model_keys.get(model)
+        reference = own or self._config.model(model).api_key
+        return self.read(reference, shortest=_SHORTEST_MODEL_KEY) if reference else None
+
+    def scrub(self, text: str) -> str:
+        text = well_formed(text)
+        return self._pattern.sub(MASK, text) if self._pattern else text
+
+    def scrub_data(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self.scrub(value)
+            case dict():
+                return {self.scrub(key): self.scrub_data(item) for key, item in value.items()}
+            case list():
+                return [self.scrub_data(item) for item in value]
+        return value
+
+
+def _spellings(value: str) -> set[str]:
+    """The forms in which libraries quote a value back."""
+    data = value.encode(errors="replace")
+    return {
+        value,
+        json.dumps(value)[1:-1],
+        json.dumps(value, ensure_ascii=False)[1:-1],
+        repr(value)[1:-1],
+        repr(data)[2:-1],
+        quote(data),
+        quote(data, safe=""),
+        quote_plus(data),
+        base64.b64encode(data).decode(),
+        base64.b64encode(data + b":").decode(),
+    }

@@ -1,0 +1,1 @@
+"""Assembles a worker, and the embedded stack around it."""

@@ -1,0 +1,1 @@
+"""Deterministic orchestration: the one workflow type that runs every agent."""
