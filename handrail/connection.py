@@ -1,0 +1,221 @@
+"""Reaches Temporal: the one that its standard settings name, or else the embedded stack."""
+
+import asyncio
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import (
+    AddSearchAttributesRequest,
+    ListSearchAttributesRequest,
+)
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.common import SearchAttributeKey
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.envconfig import ClientConfigProfile, ClientConnectConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from handrail import search_attributes
+from handrail.config import Config
+from handrail.discovery import find_stack
+from handrail.errors import ConfigError, Unavailable
+from handrail.text import one_line
+
+_TIMEOUT = timedelta(seconds=10)
+_REGISTRATION_SECONDS = 90  # A cluster refreshes its cache of search attributes once a minute.
+_DENIED = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED)
+_OFF_LIMITS = (*_DENIED, RPCStatusCode.UNIMPLEMENTED)
+_NO_ANSWER = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
+_ADDRESS_VARIABLES = ("TEMPORAL_ADDRESS", "TEMPORAL_PROFILE", "TEMPORAL_CONFIG_FILE")
+
+
+def uses_embedded_stack() -> bool:
+    """True unless Temporal's own variables or its config file name an address."""
+    return not _profile(_ADDRESS_VARIABLES).address
+
+
+async def connect(config: Config) -> Client:
+    if not uses_embedded_stack():
+        return await _connect_outside()
+    stack = find_stack(config)
+    if stack is None:
+        raise Unavailable("No stack is running for this project. Start one with `handrail dev`.")
+    return await _connect({"target_host": stack.address}, "Restart `handrail dev`.")
+
+
+@contextmanager
+def temporal_errors() -> Iterator[None]:
+    """Raises `Unavailable` in place of an RPC error that means Temporal gave no answer."""
+    try:
+        yield
+    except RPCError as error:
+        cut_off = error.status == RPCStatusCode.UNKNOWN and "transport error" in error.message
+        if error.status not in _NO_ANSWER and not cut_off:
+            raise
+        raise Unavailable(
+            f"Temporal does not answer ({one_line(error.message)}). "
+            "Check that it is running (`handrail dev` starts the embedded one), then try again."
+        ) from error
+
+
+async def ensure_search_attributes(client: Client) -> None:
+    """Register those of Handrail's search attributes that the namespace lacks."""
+    with temporal_errors():
+        await _check_types(client)
+        if missing := await missing_search_attributes(client):
+            await _register(client, missing)
+            await _wait_until_usable(client)
+
+
+async def missing_search_attributes(client: Client) -> list[SearchAttributeKey[Any]]:
+    """Found by using each one, which needs no operator's rights."""
+    missing = []
+    for key in search_attributes.ALL:
+        try:
+            query = f"WorkflowId = 'none' AND {key.name} IS NULL"
+            await client.count_workflows(query, rpc_timeout=_TIMEOUT)
+        except RPCError as error:
+            if error.status != RPCStatusCode.INVALID_ARGUMENT:
+                raise
+            missing.append(key)
+    return missing
+
+
+def type_name(key: SearchAttributeKey[Any]) -> str:
+    """A search attribute's type, as the `temporal` command spells it."""
+    return key.indexed_value_type.name.title().replace("_", "")
+
+
+def _profile(variables: Iterable[str]) -> ClientConfigProfile:
+    given = {name: value for name in variables if (value := os.environ.get(name))}
+    try:
+        profile = ClientConfigProfile.load(override_env_vars=given)
+    except RuntimeError as error:
+        # Further lines quote the file, which may hold an API key.
+        cause = one_line(str(error).partition("\n")[0], 300)
+        raise ConfigError(
+            f"Temporal's settings cannot be loaded: {cause}. "
+            "Check TEMPORAL_PROFILE, the other TEMPORAL_* variables and Temporal's config file."
+        ) from None
+    if "TEMPORAL_PROFILE" in given and not profile.address:
+        raise ConfigError(
+            f"The Temporal profile {given['TEMPORAL_PROFILE']!r} has no address. "
+            "Give it one, or unset TEMPORAL_PROFILE to use the embedded stack."
+        )
+    return profile
+
+
+async def _connect_outside() -> Client:
+    try:
+        settings = _profile(os.environ).to_client_connect_config()
+    except OSError as error:
+        raise ConfigError(
+            f"The TLS file {error.filename} cannot be read: {error.strerror}. "
+            "Check the TEMPORAL_TLS_* variables or the profile."
+        ) from None
+    client = await _connect(
+        settings,
+        "Check that it is running, and the address, TLS and API key "
+        "in the TEMPORAL_* variables or the profile.",
+    )
+    await _check_namespace(client)
+    return client
+
+
+async def _connect(settings: ClientConnectConfig, remedy: str) -> Client:
+    address = one_line(settings["target_host"])
+    try:
+        async with asyncio.timeout(_TIMEOUT.total_seconds()):
+            return await Client.connect(**settings, data_converter=pydantic_data_converter)
+    except ValueError as error:
+        raise ConfigError(
+            f"The settings for Temporal at {address} are wrong: {one_line(str(error))}. "
+            "Write the address as HOST:PORT, and give a TLS certificate with its key."
+        ) from None
+    except (RuntimeError, TimeoutError) as error:
+        cause = _cause(str(error)) or "no answer in time"
+        raise Unavailable(f"Temporal at {address} cannot be reached ({cause}). {remedy}") from None
+
+
+def _cause(dump: str) -> str:
+    """The SDK reports a failed connection as nested Rust errors. The last text is the cause."""
+    quoted = dump.split('"')[1::2]
+    return one_line(quoted[-1] if quoted else dump, 200)
+
+
+async def _check_namespace(client: Client) -> None:
+    where = f"Temporal at {client.service_client.config.target_host}"
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    try:
+        with temporal_errors():
+            await client.workflow_service.describe_namespace(request, timeout=_TIMEOUT)
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            create = ["temporal", "operator", "namespace", "create", "--namespace"]
+            raise ConfigError(
+                f"{where} has no namespace {client.namespace!r}. Correct TEMPORAL_NAMESPACE "
+                f"or the profile, or run `{shlex.join([*create, client.namespace])}`."
+            ) from None
+        raise ConfigError(
+            f"{where} refuses the namespace {client.namespace!r} ({one_line(error.message)}). "
+            "Check the namespace, the API key and the TLS certificate."
+        ) from None
+
+
+async def _check_types(client: Client) -> None:
+    request = ListSearchAttributesRequest(namespace=client.namespace)
+    try:
+        listed = await client.operator_service.list_search_attributes(request, timeout=_TIMEOUT)
+    except RPCError as error:
+        if error.status in _OFF_LIMITS:
+            return
+        raise
+    for key in search_attributes.ALL:
+        if listed.custom_attributes.get(key.name) not in (None, _wire_type(key)):
+            raise ConfigError(
+                f"The search attribute {key.name} of the namespace {client.namespace!r} is not "
+                f"of type {type_name(key)}. Remove it, or use another namespace."
+            )
+
+
+async def _register(client: Client, keys: list[SearchAttributeKey[Any]]) -> None:
+    request = AddSearchAttributesRequest(
+        namespace=client.namespace, search_attributes={key.name: _wire_type(key) for key in keys}
+    )
+    try:
+        await client.operator_service.add_search_attributes(request, timeout=_TIMEOUT)
+    except RPCError as error:
+        # Workers that start together all try this, and one success is enough.
+        if error.status == RPCStatusCode.ALREADY_EXISTS:
+            return
+        if not (keys := await missing_search_attributes(client)):
+            return
+        command = ["temporal", "operator", "search-attribute", "create"]
+        command += ["--namespace", client.namespace]
+        for key in keys:
+            command += ["--name", key.name, "--type", type_name(key)]
+        raise ConfigError(
+            f"The namespace {client.namespace!r} lacks Handrail's search attributes, and Temporal "
+            f"refused to add them ({one_line(error.message, 200)}). Have an operator run:\n"
+            f"  {shlex.join(command)}"
+        ) from None
+
+
+async def _wait_until_usable(client: Client) -> None:
+    for _ in range(_REGISTRATION_SECONDS):
+        if not await missing_search_attributes(client):
+            return
+        await asyncio.sleep(1)
+    raise Unavailable(
+        "Temporal accepted Handrail's search attributes but cannot search by them yet. "
+        "Try again in a minute."
+    )
+
+
+def _wire_type(key: SearchAttributeKey[Any]) -> IndexedValueType.ValueType:
+    return IndexedValueType.ValueType(key.indexed_value_type)
