@@ -1,0 +1,185 @@
+"""What a script is asked, and what it may answer."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from email.message import Message
+from types import EllipsisType
+from typing import Any
+
+Json = dict[str, Any]
+Usage = tuple[int, int] | tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Json | str
+    """Text is sent as it is, so it need not be JSON."""
+    id: str | None = None
+
+    @property
+    def argument_text(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments)
+
+
+def call(name: str, /, **arguments: Any) -> Call:
+    return Call(name, arguments)
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str | Iterable[str] = ""
+    """An iterable is streamed piece by piece, and may be slow or endless."""
+    calls: Sequence[Call] = ()
+    finish: str | None = None
+    """A `finish_reason`, such as "length" or "content_filter"."""
+    usage: Usage | EllipsisType | None = ...
+    """(input, output) or (input, output, cached). By default, a token for every four bytes."""
+    reasoning: Json = field(default_factory=dict)
+    """Further fields of the message, such as {"reasoning_content": "…"}."""
+
+
+@dataclass(frozen=True)
+class Fail:
+    status: int
+    body: Json | str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def saying(cls, status: int, message: str) -> "Fail":
+        return cls(status, {"error": {"message": message, "code": status}})
+
+    @property
+    def content(self) -> Json | str:
+        if self.body is None:
+            return Fail.saying(self.status, "The script fails here.").content
+        return self.body
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    body: Json = field(repr=False)
+    headers: Message = field(repr=False)
+    """Looked up without regard to case."""
+    messages: list[Json]
+    """In the form of Chat Completions, whichever API was called."""
+    size: int
+    """Of the body, in bytes."""
+    disconnected: threading.Event = field(default_factory=threading.Event, repr=False)
+    """Set when the client hangs up before the reply ends, or cancels a background response."""
+
+    @property
+    def model(self) -> str:
+        return str(self.body.get("model", ""))
+
+    @property
+    def tools(self) -> list[str]:
+        return [tool.get("function", tool)["name"] for tool in self.body.get("tools") or ()]
+
+    @property
+    def goal(self) -> str:
+        return next(self._texts("user"), "")
+
+    @property
+    def step(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def results(self) -> list[str]:
+        return list(self._texts("tool"))
+
+    def _texts(self, role: str) -> Iterator[str]:
+        return (text_of(each.get("content")) for each in self.messages if each["role"] == role)
+
+
+Turn = str | Call | Sequence[Call] | Say | Fail
+Script = Sequence[Turn] | Callable[[Request], Turn]
+
+
+def text_of(content: str | list[Json] | None) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return content or ""
+
+
+def play(script: Script, request: Request) -> Say | Fail:
+    """The script's answer to `request`, with an id on every call."""
+    if not callable(script) and request.step >= len(script):
+        return Fail.saying(
+            400, f"The script has no turn {request.step + 1}: it ends after {len(script)}."
+        )
+    try:
+        turn = _spelt_out(script(request) if callable(script) else script[request.step])
+    except Exception as error:
+        # Not 500: a broken script should fail its test at once, not after every retry.
+        return Fail.saying(400, f"The script raised {error!r}.")
+    if isinstance(turn, Fail):
+        return turn
+    calls = [
+        replace(each, id=f"call_{request.step}_{position}") if each.id is None else each
+        for position, each in enumerate(turn.calls)
+    ]
+    return replace(turn, calls=calls)
+
+
+def _spelt_out(turn: Turn) -> Say | Fail:
+    match turn:
+        case Say() | Fail():
+            return turn
+        case str():
+            return Say(turn)
+        case Call():
+            return Say(calls=[turn])
+        case [*calls] if all(isinstance(each, Call) for each in calls):
+            return Say(calls=calls)
+    raise TypeError(f"a turn is text, a Call, a list of Calls, a Say or a Fail, not {turn!r}")
+
+
+def objection(messages: list[Json]) -> Fail | None:
+    """What a strict provider would say against this history."""
+    unanswered: list[str] = []
+    for message in messages:
+        if message["role"] == "tool":
+            if (answered := message["tool_call_id"]) not in unanswered:
+                return Fail.saying(400, f"The result for {answered!r} answers no open tool call.")
+            unanswered.remove(answered)
+            continue
+        if unanswered:
+            break
+        for each in message.get("tool_calls") or ():
+            if each["id"] in unanswered:
+                return Fail.saying(400, f"Two tool calls of one turn have the id {each['id']!r}.")
+            unanswered.append(each["id"])
+            try:
+                json.loads(each["function"]["arguments"])
+            except ValueError as error:
+                return Fail.saying(500, f"Failed to parse tool call arguments as JSON: {error}")
+    if unanswered:
+        return Fail.saying(400, f"The tool call {unanswered[0]!r} has no result.")
+    return None
+
+
+def fragments(text: str) -> list[str]:
+    """`text` in up to three parts, so that a client has to join them."""
+    size = len(text) // 3 + 1
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def pieces(say: Say, request: Request) -> Iterator[str]:
+    """The reply's text, for as long as anyone listens."""
+    for piece in fragments(say.text) if isinstance(say.text, str) else say.text:
+        if request.disconnected.is_set():
+            return
+        yield piece
+
+
+def tokens(say: Say, request: Request, text: str) -> tuple[int, int, int] | None:
+    """Input, output and cached tokens of a reply whose text came to `text`."""
+    if say.usage is None:
+        return None
+    if isinstance(say.usage, EllipsisType):
+        reply = [text, say.reasoning, *([each.name, each.argument_text] for each in say.calls)]
+        return request.size // 4, len(json.dumps(reply)) // 4, 0
+    return say.usage[0], say.usage[1], sum(say.usage[2:])
