@@ -138,14 +138,17 @@ async def _connect(settings: ClientConnectConfig, remedy: str) -> Client:
             "Write the address as HOST:PORT, and give a TLS certificate with its key."
         ) from None
     except (RuntimeError, TimeoutError) as error:
-        cause = _cause(str(error)) or "no answer in time"
+        cause = "no answer in time" if isinstance(error, TimeoutError) else _cause(str(error))
         raise Unavailable(f"Temporal at {address} cannot be reached ({cause}). {remedy}") from None
 
 
 def _cause(dump: str) -> str:
     """The SDK reports a failed connection as nested Rust errors. The last text is the cause."""
-    quoted = dump.split('"')[1::2]
-    return one_line(quoted[-1] if quoted else dump, 200)
+    if "InvalidContentType" in dump:
+        return "it does not speak TLS"
+    if quoted := [text for text in dump.split('"')[1::2] if text]:
+        return one_line(quoted[-1], 200)
+    return one_line(dump.rpartition("error: ")[2].rstrip(" })").replace("(", ": "), 200)
 
 
 async def _check_namespace(client: Client) -> None:

@@ -102,5 +102,6 @@ async def _download(prefix: Path, cache: Path, report: Callable[[str], None]) ->
     except Exception as error:  # Rattler's errors have no common root.
         raise Unavailable(
             f"Temporal {VERSION} could not be installed from conda-forge: "
-            f"{one_line(str(error), 300)}. Check the network and try again, {_OTHER_WAYS}."
+            f"{one_line(str(error), 300)}. Check the network (HTTPS_PROXY and SSL_CERT_FILE "
+            f"apply) and try again, {_OTHER_WAYS}."
         ) from None
