@@ -1,0 +1,60 @@
+# Every target needs only Python 3.11 or newer, and makes .venv if it has to.
+PYTHON ?= python3
+
+BIN := .venv/bin
+STAMP := .venv/.installed
+# A virtual environment holds absolute paths, so a moved checkout counts as a change.
+FINGERPRINT := { cksum pyproject.toml constraints.txt; pwd -P; }
+REQUIREMENTS := --quiet --constraint constraints.txt --editable '.[dev]'
+MARKED := $$($(BIN)/python -c 'import tomllib; \
+	options = tomllib.load(open("pyproject.toml", "rb"))["tool"]["pytest"]["ini_options"]; \
+	print(" or ".join(marker.split(":")[0] for marker in options["markers"]))')
+
+.PHONY: demo test test-marked test-all lint clean venv install
+.NOTPARALLEL:
+
+demo: venv
+	@if [ -t 0 ]; then $(BIN)/handrail demo; else $(BIN)/handrail demo --yes; fi
+
+test: venv
+	@$(BIN)/pytest -n 3 -m "not ($(MARKED))"
+
+# The local model takes every core it finds, so its tests run alone.
+test-marked: venv
+	@$(BIN)/pytest -n 3 -m "($(MARKED)) and not local_model"
+	@$(BIN)/pytest -m local_model
+
+test-all: test test-marked
+
+lint: venv
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# Leaves .handrail alone: it holds runs.
+clean:
+	rm -rf .venv build dist *.egg-info .hypothesis .*_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+venv:
+	@[ -x $(BIN)/python ] && $(FINGERPRINT) | cmp -s - $(STAMP) || \
+		$(MAKE) --no-print-directory install
+
+# The stamp is written last, so an interrupted install is taken up again.
+install:
+	@rm -f $(STAMP)
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11) or sys.prefix == sys.base_prefix)' 2>/dev/null || { \
+		"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+			echo "Handrail needs Python 3.11 or newer, but $(PYTHON) is $$("$(PYTHON)" -V 2>/dev/null || echo missing)." >&2; \
+			echo "Install one and name it, as in: make test PYTHON=python3.12" >&2; exit 1; }; \
+		"$(PYTHON)" -m venv --clear --without-pip .venv; }
+	@echo "Installing Handrail into .venv" >&2
+	@if command -v uv >/dev/null; then \
+		uv pip install --python $(BIN)/python $(REQUIREMENTS); \
+	else \
+		$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip >/dev/null || { \
+			echo "This Python has no pip. Install uv, or on Debian and Ubuntu python3-venv." >&2; exit 1; }; \
+		$(BIN)/python -m pip install --disable-pip-version-check $(REQUIREMENTS); \
+	fi
+	@$(FINGERPRINT) > $(STAMP)
