@@ -1,0 +1,172 @@
+"""The Chat Completions API."""
+
+from handrail.activities.models.draft import INLINE, Draft, DraftCall
+from handrail.activities.models.endpoint import DONE, Endpoint, Oversized
+from handrail.activities.models.failures import Rejection, cut_short
+from handrail.activities.models.loose import (
+    Json,
+    as_arguments,
+    as_content,
+    as_count,
+    as_object,
+    as_objects,
+    as_text,
+    as_tokens,
+    parse,
+)
+from handrail.activities.models.quirks import output_format, quirks_of
+from handrail.activities.models.wire import Listener, Message, ModelError, Prompt, Reply
+from handrail.config import ModelSettings
+from handrail.text import well_formed
+
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+
+
+async def complete(endpoint: Endpoint, prompt: Prompt, listener: Listener) -> Reply:
+    reader = _Reader(endpoint, Draft(listener.on_text))
+    try:
+        async with endpoint.open("chat/completions", request(endpoint.settings, prompt)) as chunks:
+            async for chunk in chunks:
+                reader.read(chunk)
+    except Oversized:
+        reader.draft.finish, reader.finished = "length", True
+    except ModelError as error:
+        # A connection that breaks after the last word has lost only the usage.
+        if isinstance(error, Rejection) or not reader.finished:
+            error.billed |= reader.begun
+            raise
+    if not reader.finished:
+        raise cut_short(endpoint.settings)
+    return reader.reply()
+
+
+def request(settings: ModelSettings, prompt: Prompt) -> Json:
+    quirks = quirks_of(settings)
+    body: Json = {"stream": True, "stream_options": {"include_usage": True}}
+    if settings.temperature is not None:
+        body["temperature"] = settings.temperature
+    if shape := output_format(quirks, prompt):
+        body["response_format"] = {"type": "json_schema", "json_schema": shape}
+    body |= settings.extra_body
+    if not body["stream"]:
+        del body["stream_options"]
+    if prompt.tools:
+        body["tools"] = [{"type": "function", "function": vars(tool)} for tool in prompt.tools]
+    # After `extra_body`, because the budget relies on the cap.
+    return body | {
+        "model": settings.model,
+        "messages": [_message(message) for message in prompt.messages],
+        quirks.token_cap: prompt.max_output_tokens,
+    }
+
+
+def _message(message: Message) -> Json:
+    sent: Json = {"role": message.role, "content": message.text}
+    if message.role == "tool":
+        sent["tool_call_id"] = message.call_id
+    if message.calls:
+        sent["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in message.calls
+        ]
+    for name, thought in message.reasoning.items():
+        if name in _REASONING_FIELDS:
+            sent[name] = thought
+        elif name == INLINE:
+            sent["content"] = f"<think>{thought}</think>\n\n{message.text}"
+    return sent
+
+
+class _Reader:
+    """Joins the chunks of a stream. A plain reply is read as its only chunk."""
+
+    def __init__(self, endpoint: Endpoint, draft: Draft) -> None:
+        self.endpoint = endpoint
+        self.draft = draft
+        self.begun = False
+        self.finished = False
+        self._at_index: dict[int, DraftCall] = {}
+
+    def read(self, chunk: Json) -> None:
+        if chunk is DONE:
+            self.finished = self.begun
+            return
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise self.endpoint.rejection(chunk)
+        if not (self.begun or chunk.keys() & {"choices", "usage"} or chunk.get("type") == "ping"):
+            raise self.endpoint.not_a_reply(chunk)
+        tokens = as_tokens(chunk.get("usage"), "prompt_tokens", "completion_tokens")
+        self.draft.tokens = tokens or self.draft.tokens
+        for choice in as_objects(chunk.get("choices"))[:1]:
+            if not choice.get("index"):
+                self._read_choice(choice)
+
+    def reply(self) -> Reply:
+        self.draft.reasoning = {k: well_formed(text) for k, text in self.draft.reasoning.items()}
+        return self.draft.reply()
+
+    def _read_choice(self, choice: Json) -> None:
+        draft, reason = self.draft, as_text(choice.get("finish_reason"))
+        if choice.get("error") or reason in _BROKEN_OFF:
+            raise self.endpoint.rejection(
+                choice if choice.get("error") else f"it ended in {reason}"
+            )
+        whole = "delta" not in choice and isinstance(choice.get("message"), dict)
+        delta = as_object(choice.get("message" if whole else "delta"))
+        self.begun = True
+        for name in _REASONING_FIELDS:
+            if thought := as_text(delta.get(name)):
+                draft.spend(thought)
+                draft.reasoning[name] = draft.reasoning.get(name, "") + thought
+        refusal = as_text(delta.get("refusal"))
+        if text := as_content(delta.get("content")) + refusal:
+            draft.add_text(text)
+        fragments = as_objects(delta.get("tool_calls"))
+        if not fragments and (legacy := as_object(delta.get("function_call"))):
+            fragments = [{"function": legacy}]
+        for fragment in fragments:
+            self._read_fragment(fragment, whole)
+        if reason in ("length", "model_length", "max_tokens"):
+            draft.finish = "length"
+        elif refusal or reason == "content_filter":
+            draft.finish = "filtered"
+        self.finished |= whole or bool(reason)
+
+    def _read_fragment(self, fragment: Json, whole: bool) -> None:
+        function = as_object(fragment.get("function"))
+        id, name = as_text(fragment.get("id")), as_text(function.get("name"))
+        arguments = as_arguments(function.get("arguments"))
+        if not (id or name or arguments):
+            return
+        index = as_count(fragment.get("index"))
+        call = None if whole else self._latest(index, id)
+        if call and id and (id, name, arguments) == (call.id, call.name, call.arguments):
+            return  # Some servers say each call once more, whole, at the end.
+        if call is None or _starts_another(call, id, name, arguments):
+            call = self.draft.add_call()
+        if index is not None:
+            self._at_index[index] = call
+        self.draft.extend_call(call, id, "" if name == call.name else name, arguments)
+
+    def _latest(self, index: int | None, id: str) -> DraftCall | None:
+        if index is not None:
+            return self._at_index.get(index)
+        calls = self.draft.calls
+        same = (call for call in reversed(calls) if id and call.id == id)
+        return next(same, calls[-1] if calls else None)
+
+
+def _starts_another(call: DraftCall, id: str, name: str, arguments: str) -> bool:
+    """Some servers give every call the same index, and others repeat the name in each fragment."""
+    if not (name and call.name):
+        return False
+    if id and call.id and id != call.id:
+        return True
+    if name != call.name:
+        return bool(call.arguments)  # Before any arguments, this is the rest of the name.
+    return arguments.lstrip().startswith("{") and parse(call.arguments) is not None

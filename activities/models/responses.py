@@ -1,0 +1,175 @@
+"""The Responses API. Each request carries the whole transcript, so nothing rests on the server."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+from handrail.activities.models.draft import Draft
+from handrail.activities.models.endpoint import DONE, Endpoint, Oversized, drain
+from handrail.activities.models.failures import cut_short, server_name
+from handrail.activities.models.loose import (
+    Json,
+    as_arguments,
+    as_content,
+    as_count,
+    as_object,
+    as_objects,
+    as_text,
+    as_tokens,
+)
+from handrail.activities.models.quirks import output_format, quirks_of
+from handrail.activities.models.wire import Listener, Message, ModelError, Prompt, Reply
+from handrail.config import ModelSettings
+from handrail.text import storable
+
+_UNFINISHED = ("queued", "in_progress")
+
+
+async def complete(endpoint: Endpoint, prompt: Prompt, listener: Listener) -> Reply:
+    reader = Reader(endpoint, listener)
+    try:
+        async with endpoint.open("responses", request(endpoint.settings, prompt)) as events:
+            await reader.read_all(events)
+    except Oversized:
+        return reader.truncated()
+    except ModelError as error:
+        error.billed |= bool(reader.id)
+        raise
+    return reader.reply()
+
+
+def request(settings: ModelSettings, prompt: Prompt) -> Json:
+    # A background response is stored, so that it outlasts a long wait for another worker.
+    body: Json = {"stream": True, "store": settings.background}
+    if settings.temperature is not None:
+        body["temperature"] = settings.temperature
+    body |= settings.extra_body
+    if shape := output_format(quirks_of(settings), prompt):
+        body["text"] = {"format": {"type": "json_schema", **shape}} | as_object(body.get("text"))
+    if prompt.tools:
+        body["tools"] = [{"type": "function", "strict": False} | vars(t) for t in prompt.tools]
+    if settings.background:
+        body["background"] = True
+    return body | {
+        "model": settings.model,
+        "input": [item for message in prompt.messages for item in _items(message)],
+        "max_output_tokens": prompt.max_output_tokens,
+    }
+
+
+def _items(message: Message) -> Iterator[Json]:
+    if message.role == "tool":
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
+        return
+    yield from message.reasoning.get("items", ())
+    if message.text or not message.calls:
+        phase = {"phase": message.reasoning["phase"]} if "phase" in message.reasoning else {}
+        yield {"type": "message", "role": message.role, "content": message.text, **phase}
+    for call in message.calls:
+        yield {
+            "type": "function_call",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": call.arguments,
+        }
+
+
+class Reader:
+    """Follows one response. Its events are shown live; the reply is read from its final state."""
+
+    def __init__(self, endpoint: Endpoint, listener: Listener) -> None:
+        self.endpoint = endpoint
+        self.id = ""
+        self.position: int | None = None
+        self.final: Json | None = None
+        self._listener = listener
+        self._live = Draft(listener.on_text)
+        self._items: list[Json] = []
+
+    async def read_all(self, events: AsyncIterator[Json]) -> None:
+        async for event in events:
+            self.read(event)
+            if self.final:
+                await drain(events)
+                return
+
+    def read(self, event: Json) -> None:
+        """Take in an event, or a whole response."""
+        kind = as_text(event.get("type"))
+        if (number := as_count(event.get("sequence_number"))) is not None:
+            if self.endpoint.settings.background and self._has_seen(number):
+                return
+            self.position = number
+        if response := as_object(event.get("response")) if kind else event:
+            self._read_response(response, kind.removeprefix("response."))
+        elif kind == "error" or event.get("error"):
+            raise self.endpoint.rejection(event)
+        elif kind == "response.output_text.delta":
+            self._live.add_text(as_text(event.get("delta")))
+        elif kind.endswith(".delta"):
+            self._live.spend(as_text(event.get("delta")))
+        elif kind == "response.output_item.done":
+            self._live.spend("", overhead=32)
+            self._items.append(as_object(event.get("item")))
+        elif not (kind or event is DONE):
+            raise self.endpoint.not_a_reply(event)
+
+    def truncated(self) -> Reply:
+        self._live.finish = "length"
+        return self._live.reply()
+
+    def reply(self) -> Reply:
+        if (response := self.final) is None:
+            raise cut_short(self.endpoint.settings)
+        if response["status"] == "cancelled":
+            message = f"{server_name(self.endpoint.settings)} says that the response was cancelled."
+            raise ModelError("transient", message, billed=True)
+        if response["status"] not in ("completed", "incomplete"):
+            raise self.endpoint.rejection(response.get("error") or f"it is {response['status']}")
+        draft = Draft(lambda _: None)
+        draft.tokens = as_tokens(response.get("usage"), "input_tokens", "output_tokens")
+        try:
+            for item in as_objects(response.get("output")) or self._items:
+                _read_item(draft, item)
+        except Oversized:
+            draft.finish = "length"
+        if response["status"] == "incomplete":
+            reason = as_object(response.get("incomplete_details")).get("reason")
+            draft.finish = "filtered" if reason == "content_filter" else "length"
+        if draft.text.startswith(self._live.text):
+            with suppress(Oversized):
+                self._live.add_text(draft.text.removeprefix(self._live.text))
+        return draft.reply()
+
+    def _has_seen(self, number: int) -> bool:
+        return self.position is not None and number <= self.position
+
+    def _read_response(self, response: Json, event_name: str) -> None:
+        status = response.get("status")
+        if not isinstance(status, str):
+            if response.get("error") and not event_name:
+                raise self.endpoint.rejection(response)
+            if not event_name:
+                raise self.endpoint.not_a_reply(response)
+            status = event_name if event_name != "created" else "queued"
+        self.id = self.id or storable(as_text(response.get("id")))
+        if status not in _UNFINISHED:
+            self.final = response | {"status": status}
+
+
+def _read_item(draft: Draft, item: Json) -> None:
+    match item.get("type"):
+        case "message":
+            refusal = "".join(as_text(p.get("refusal")) for p in as_objects(item.get("content")))
+            draft.add_text(as_content(item.get("content")) + refusal)
+            if refusal:
+                draft.finish = "filtered"
+            if item.get("phase") in ("commentary", "final_answer"):
+                draft.reasoning["phase"] = item["phase"]
+        case "function_call":
+            id, name = as_text(item.get("call_id")), as_text(item.get("name"))
+            draft.extend_call(draft.add_call(), id, name, as_arguments(item.get("arguments")))
+        # An item with only an id would point into a store that we asked the server not to keep.
+        case "reasoning" if item.get("encrypted_content") or item.get("content"):
+            kept = storable({k: v for k, v in item.items() if v is not None and k != "status"})
+            draft.spend(kept, overhead=1)
+            draft.reasoning.setdefault("items", []).append(kept)
