@@ -1,0 +1,213 @@
+"""A tool that runs one fixed command."""
+
+import asyncio
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Unpack
+
+from handrail import limits
+from handrail.context import Context
+from handrail.errors import ConfigError, HandrailError, NotPerformed
+from handrail.host.confinement import Confinement, never_started
+from handrail.host.folders import Folder, check_folder, locate
+from handrail.host.guards import check_list, check_max_bytes, object_schema, refusing
+from handrail.host.output import Output
+from handrail.host.processes import run_process
+from handrail.host.slots import PathUnder, Slot
+from handrail.text import printable
+from handrail.tools import Arguments, Tool, ToolOptions
+from handrail.units import format_duration, parse_duration
+
+_CLEAN_ENVIRONMENT = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "LANG": "C.UTF-8",
+}
+_SHELLS = {"sh", "ash", "bash", "dash", "fish", "ksh", "zsh"}
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class CommandFailed(HandrailError):
+    """A command started and did not end well, so what it changed is unknown."""
+
+
+def command_tool(
+    name: str,
+    description: str,
+    argv: Sequence[str | Path | Slot],
+    *,
+    cwd: Folder = "/",
+    env: Mapping[str, str] | None = None,
+    pass_env: Collection[str] = (),
+    secrets: Mapping[str, str] | None = None,
+    success: Collection[int] = (0,),
+    not_performed: Collection[int] = (),
+    max_bytes: int = 64 * limits.KB,
+    confine: Confinement | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool:
+    """A tool that runs `argv`, with no shell. The model fills in the slots and nothing else.
+
+    Args:
+        env: Variables with fixed values.
+        pass_env: Variables to copy from the worker.
+        secrets: Variables, each with the name of the tenant's secret that it holds.
+        success: The exit codes with which a write has happened.
+        not_performed: The exit codes with which it certainly has not. Any other is unknown.
+        max_bytes: How much output is kept.
+    """
+    try:
+        check_list(argv, "argv")
+        command = Command(
+            argv=[part if isinstance(part, Slot) else str(part) for part in argv],
+            cwd=cwd,
+            env=dict(env or {}),
+            pass_env=pass_env,
+            secrets=dict(secrets or {}),
+            success=success,
+            not_performed=not_performed,
+            max_bytes=max_bytes,
+            confine=confine,
+            reads=options.get("effect") == "read",
+            seconds=parse_duration(options.get("timeout", Tool.timeout)),
+        )
+    except ConfigError as error:
+        raise ConfigError(f"tool {name!r}: {error}") from None
+    if not command.reads:
+        options.setdefault("preview", command.preview)
+    slots = command.slots
+    schema = object_schema(
+        {slot.name: slot.schema for slot in slots},
+        optional=[slot.name for slot in slots if slot.default is not None],
+    )
+    return Tool.from_schema(name, description, schema, command.run, **options)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    argv: list[str]
+    cwd: Path
+    env: dict[str, str] = field(repr=False)
+    wrapper: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    argv: Sequence[str | Slot]
+    cwd: Folder
+    env: Mapping[str, str]
+    pass_env: Collection[str]
+    secrets: Mapping[str, str]
+    success: Collection[int]
+    not_performed: Collection[int]
+    max_bytes: int
+    confine: Confinement | None
+    reads: bool
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if not self.argv or isinstance(self.argv[0], Slot):
+            raise ConfigError("`argv` starts with a fixed program, never a slot")
+        if Path(self.argv[0]).name in _SHELLS and any(
+            isinstance(part, Slot) and re.fullmatch(r"-[a-z]*c[a-z]*", str(before))
+            for before, part in pairwise(self.argv)
+        ):
+            raise ConfigError('a slot cannot be a shell script. Fix the script, and use "$1" in it')
+        named: dict[str, Slot] = {}
+        for slot in self.slots:
+            if named.setdefault(slot.name, slot) != slot:
+                raise ConfigError(f"two different slots are named {slot.name!r}")
+        check_list(self.pass_env, "pass_env")
+        for variable in (*self.env, *self.pass_env, *self.secrets):
+            if not _VARIABLE.fullmatch(variable):
+                raise ConfigError(f"{variable!r} is not the name of an environment variable")
+        if both := set(self.success) & set(self.not_performed):
+            raise ConfigError(f"exit code {min(both)} is in both `success` and `not_performed`")
+        check_folder(self.cwd)
+        check_max_bytes(self.max_bytes)
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [part for part in self.argv if isinstance(part, Slot)]
+
+    def preview(self, ctx: Context, arguments: Arguments) -> str:
+        launch = self._prepare(ctx, arguments)
+        lines = [f"$ {shlex.join(launch.argv)}", f"in {launch.cwd}"]
+        lines += [f"with {name}={shlex.quote(value)}" for name, value in self.env.items()]
+        lines += [f"with {name} from the worker" for name in sorted(self.pass_env)]
+        lines += [f"with {name} from the secret {key!r}" for name, key in self.secrets.items()]
+        if self.confine:
+            lines.append(self.confine.describe(ctx))
+        return printable("\n".join(lines))
+
+    async def run(self, ctx: Context, arguments: Arguments) -> dict[str, Any]:
+        launch = await asyncio.to_thread(self._prepare, ctx, arguments)
+        output = Output(self.max_bytes, ctx.progress, [launch.env[name] for name in self.secrets])
+        code = await self._execute(launch, output)
+        text = output.finish()
+        if code is not None and (code in self.success or (self.reads and code >= 0)):
+            return {"exit_code": code, "output": text}
+        failure = NotPerformed if code in self.not_performed else CommandFailed
+        raise failure(f"{self.argv[0]} {self._ending(code)}\n{_last_lines(text)}".strip())
+
+    def _prepare(self, ctx: Context, arguments: Arguments) -> _Launch:
+        program, *rest = (
+            part.fill(ctx, arguments.get(part.name, part.default))
+            if isinstance(part, Slot)
+            else part
+            for part in self.argv
+        )
+        cwd = locate(self.cwd, ctx)
+        with refusing(program):
+            if not cwd.is_dir():
+                raise NotPerformed(f"the command's folder {cwd} does not exist")
+            env = self._environment(ctx)
+        if not (
+            found := shutil.which(cwd / program if "/" in program else program, path=env["PATH"])
+        ):
+            where = "" if "/" in program else f" on the command's PATH ({env['PATH']})"
+            raise NotPerformed(f"{program} is not a program{where}. Install it, or give its path")
+        roots = [locate(slot.root, ctx) for slot in self.slots if isinstance(slot, PathUnder)]
+        wrapper = self.confine.argv(ctx, cwd, roots) if self.confine else []
+        return _Launch([str(found), *rest], cwd, env, wrapper)
+
+    def _environment(self, ctx: Context) -> dict[str, str]:
+        env = _CLEAN_ENVIRONMENT | {"HANDRAIL_IDEMPOTENCY_KEY": ctx.idempotency_key}
+        env |= {name: os.environ[name] for name in self.pass_env if name in os.environ}
+        env |= self.env
+        return env | {name: ctx.secret(key) for name, key in self.secrets.items()}
+
+    async def _execute(self, launch: _Launch, output: Output) -> int | None:
+        run = partial(
+            run_process, cwd=launch.cwd, env=launch.env, seconds=self.seconds, on_output=output.feed
+        )
+        if not launch.wrapper:
+            return await run(launch.argv)
+        with tempfile.TemporaryFile() as status:
+            reporting = ["--json-status-fd", str(status.fileno())]
+            argv = [*launch.wrapper, *reporting, "--", *launch.argv]
+            code = await run(argv, pass_fds=[status.fileno()])
+            status.seek(0)
+            if code is not None and never_started(code, status.read()):
+                reason = _last_lines(output.finish())
+                raise NotPerformed(f"the command cannot be started in confinement: {reason}")
+            return code
+
+    def _ending(self, code: int | None) -> str:
+        if code is None:
+            return f"was stopped at its time-out of {format_duration(self.seconds)}"
+        return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _last_lines(text: str) -> str:
+    """As many as an error has room for. The cause of a failure is usually at the end."""
+    room = limits.ERROR_BYTES // 2
+    data = text.strip().encode()
+    return (data if len(data) <= room else data[-room:].partition(b"\n")[2]).decode()

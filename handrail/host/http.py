@@ -1,0 +1,283 @@
+"""A tool that makes HTTP requests to named hosts."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
+from typing import Any, Unpack
+
+import httpx
+
+from handrail import limits
+from handrail.context import Context
+from handrail.errors import ConfigError, HandrailError, NotPerformed, choices
+from handrail.host.bodies import read_body
+from handrail.host.guards import (
+    check_list,
+    check_max_bytes,
+    object_schema,
+    refusing,
+    without_ragged_end,
+)
+from handrail.host.origins import Origin, allowed_url
+from handrail.schemas import Schema
+from handrail.text import printable, to_json
+from handrail.tools import Arguments, Tool, ToolOptions
+from handrail.units import parse_duration
+
+# Not 408, 409, 423 or 425: those can mean that the same request is still being worked on.
+REJECTIONS = frozenset({*range(400, 408), *range(410, 418), 421, 422, 426, 428, 429, 431, 451})
+
+_SAFE = {"GET", "HEAD"}
+_METHODS = {*_SAFE, "POST", "PUT", "PATCH", "DELETE"}
+_MOST_REDIRECTS = 5
+_CONNECT_SECONDS = 10.0
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
+_SHOWN_HEADERS = ("content-type", "etag", "link", "location", "retry-after")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+
+_ssl_context = cache(httpx.create_ssl_context)
+
+
+class RequestFailed(HandrailError):
+    """A request may have arrived and did not end well, so what it changed is unknown."""
+
+
+@dataclass(frozen=True)
+class Credential:
+    """One of the tenant's secrets, sent as a header to one host."""
+
+    secret: str
+    _: KW_ONLY
+    header: str = "Authorization"
+    scheme: str | None = None
+    """The word before the secret: by default "Bearer" in `Authorization`, and none elsewhere."""
+    host: str | None = None
+    """Which of the tool's hosts gets it, if there are several."""
+
+    def value(self, ctx: Context) -> str:
+        usual = "Bearer" if self.header.lower() == "authorization" else ""
+        with refusing("the credential"):
+            value = f"{usual if self.scheme is None else self.scheme} {ctx.secret(self.secret)}"
+        if not _HEADER_VALUE.fullmatch(value.strip()):
+            raise NotPerformed(
+                f"the secret {self.secret!r} cannot be a header: it is not one line of ASCII"
+            )
+        return value.strip()
+
+
+def http_tool(
+    name: str,
+    description: str,
+    *,
+    hosts: Sequence[str],
+    methods: Sequence[str] = ("GET",),
+    credential: str | Credential | None = None,
+    headers: Mapping[str, str] | None = None,
+    idempotency_header: str | None = "Idempotency-Key",
+    not_performed: Collection[int] = REJECTIONS,
+    max_bytes: int = limits.KB * limits.KB,
+    transport: httpx.AsyncBaseTransport | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool:
+    """A tool that requests URLs on `hosts`. The model gives the URL, method and body, no headers.
+
+    Args:
+        hosts: Such as "api.example.com" (HTTPS on port 443) or "http://localhost:8080".
+        credential: The name of a secret to send as a bearer token, or a `Credential`.
+        headers: Fixed headers for every request. Not for secrets.
+        not_performed: The statuses with which a write has certainly not happened.
+        max_bytes: The largest body that is sent or read.
+        transport: For a mock, a proxy or client certificates. The caller closes it.
+    """
+    try:
+        check_list(hosts, "hosts")
+        check_list(methods, "methods")
+        verbs = list(dict.fromkeys(method.upper() for method in methods))
+        safe = _SAFE.issuperset(verbs)
+        reads = options.setdefault("effect", "read" if safe else "irreversible") == "read"
+        if reads and not safe:
+            raise ConfigError('only GET and HEAD can have effect="read". Make two tools')
+        endpoint = Endpoint(
+            origins=list(dict.fromkeys(map(Origin.parse, hosts))),
+            methods=verbs,
+            # An author who calls a GET a write knows something about that server.
+            writes=set(verbs) if safe and not reads else set(verbs) - _SAFE,
+            credential=Credential(credential) if isinstance(credential, str) else credential,
+            headers=dict(headers or {}),
+            idempotency_header=idempotency_header,
+            not_performed=not_performed,
+            max_bytes=max_bytes,
+            transport=transport,
+            seconds=parse_duration(options.get("timeout", Tool.timeout)),
+        )
+    except ConfigError as error:
+        raise ConfigError(f"tool {name!r}: {error}") from None
+    if not reads:
+        options.setdefault("preview", endpoint.preview)
+    return Tool.from_schema(name, description, endpoint.schema, endpoint.call, **options)
+
+
+@dataclass(frozen=True)
+class _Call:
+    method: str
+    url: httpx.URL
+    headers: httpx.Headers
+    content: bytes
+    private: dict[str, str] = field(repr=False)
+    """Headers that only the first origin may see."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    origins: list[Origin]
+    methods: list[str]
+    writes: set[str]
+    credential: Credential | None
+    headers: dict[str, str]
+    idempotency_header: str | None
+    not_performed: Collection[int]
+    max_bytes: int
+    transport: httpx.AsyncBaseTransport | None
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if not self.origins or not self.methods:
+            raise ConfigError("name at least one host and one method")
+        for method in set(self.methods) - _METHODS:
+            raise ConfigError(f"no method {method!r}. {choices(method, _METHODS)}")
+        if self.credential and self._trusted not in self.origins:
+            raise ConfigError("say which of the hosts gets the secret: Credential(name, host=...)")
+        secret_header = self.credential.header if self.credential else None
+        for name in (*self.headers, self.idempotency_header, secret_header):
+            if name is not None and not _HEADER_NAME.fullmatch(name):
+                raise ConfigError(f"{name!r} is not the name of a header")
+        for name, value in self.headers.items():
+            if not _HEADER_VALUE.fullmatch(value):
+                raise ConfigError(f"the header {name} must be one line of ASCII")
+        check_max_bytes(self.max_bytes)
+
+    @property
+    def _trusted(self) -> Origin | None:
+        """The one origin that gets the credential."""
+        if self.credential and self.credential.host:
+            return Origin.parse(self.credential.host)
+        return self.origins[0] if len(self.origins) == 1 else None
+
+    @property
+    def schema(self) -> Schema:
+        where = f"A full URL on {' or '.join(map(str, self.origins))}"
+        properties: dict[str, Schema] = {"url": {"type": "string", "description": where}}
+        if len(self.methods) > 1:
+            properties["method"] = {"type": "string", "enum": self.methods}
+        if not _SAFE.issuperset(self.methods):
+            properties["body"] = {
+                "anyOf": [{"type": "object"}, {"type": "array", "items": {}}, {"type": "string"}],
+                "description": "An object or array is sent as JSON, and a string as it is.",
+            }
+        return object_schema(properties, optional=["body"])
+
+    def preview(self, ctx: Context, arguments: Arguments) -> str:
+        call = self._prepare(ctx, arguments)
+        lines = [f"{call.method} {call.url}"]
+        lines += [f"{name}: {value}" for name, value in self.headers.items()]
+        if self.credential and call.private:
+            lines.append(f"{self.credential.header}: from the secret {self.credential.secret!r}")
+        if call.content:
+            lines += ["", call.content.decode()]
+        return printable("\n".join(lines))
+
+    async def call(self, ctx: Context, arguments: Arguments) -> dict[str, Any]:
+        call = await asyncio.to_thread(self._prepare, ctx, arguments)
+        async with self._connections() as transport:
+            url, response = await self._follow(transport, call)
+            async with aclosing(response):
+                body = await read_body(response, self.max_bytes)
+        status = response.status_code
+        # A 303 says "done, and the result is over there".
+        if call.method in self.writes and not (response.is_success or status == 303):
+            certain = status in self.not_performed and url is call.url
+            text, room = body["body"], limits.ERROR_BYTES // 4
+            reason = text if len(text) <= room else without_ragged_end(text[:room])
+            failure = NotPerformed if certain else RequestFailed
+            raise failure(f"{Origin.of(url)} answered {status}\n{reason}".strip())
+        shown = {key: response.headers[key] for key in _SHOWN_HEADERS if key in response.headers}
+        return {"status": status, "url": str(url), "headers": shown, **body}
+
+    def _prepare(self, ctx: Context, arguments: Arguments) -> _Call:
+        method = arguments.get("method", self.methods[0])
+        if method not in self.methods:
+            raise NotPerformed(f"{method!r} is not allowed. Allowed: {', '.join(self.methods)}")
+        url = allowed_url(arguments["url"], self.origins)
+        headers = httpx.Headers({"User-Agent": "handrail", "Accept-Encoding": "gzip"})
+        content = b""
+        if (body := arguments.get("body")) not in (None, ""):
+            if method in _SAFE:
+                raise NotPerformed(f"a {method} request has no body. Leave `body` out")
+            plain = isinstance(body, str)
+            with refusing("the body"):
+                content = (body if isinstance(body, str) else to_json(body)).encode()
+            headers["Content-Type"] = "text/plain; charset=utf-8" if plain else "application/json"
+        if len(content) > self.max_bytes:
+            raise NotPerformed(f"the body is larger than the limit of {self.max_bytes:,} bytes")
+        headers.update(self.headers)
+        if self.idempotency_header and ctx.idempotency_key:
+            headers[self.idempotency_header] = ctx.idempotency_key
+        private = {}
+        if self.credential and Origin.of(url) == self._trusted:
+            private[self.credential.header] = self.credential.value(ctx)
+        return _Call(method, url, headers, content, private)
+
+    @asynccontextmanager
+    async def _connections(self) -> AsyncIterator[httpx.AsyncBaseTransport]:
+        # A bare transport, unlike a client, knows nothing of proxies, netrc or cookies.
+        if self.transport:
+            yield self.transport
+        else:
+            verify = await asyncio.to_thread(_ssl_context)
+            async with httpx.AsyncHTTPTransport(verify=verify) as transport:
+                yield transport
+
+    async def _follow(
+        self, transport: httpx.AsyncBaseTransport, call: _Call
+    ) -> tuple[httpx.URL, httpx.Response]:
+        """The last URL and its open response. No redirect changes the method."""
+        writing = call.method in self.writes
+        # Once a server has seen a write, a later refusal no longer proves that nothing happened.
+        failure = RequestFailed if writing else NotPerformed
+        followed = (307, 308) if writing else (301, 302, 303, 307, 308)
+        url, private = call.url, call.private
+        for hop in range(_MOST_REDIRECTS + 1):
+            try:
+                response = await transport.handle_async_request(self._request(call, url, private))
+            except httpx.TransportError as error:
+                reason = f"{Origin.of(url)} gave no answer: {str(error) or type(error).__name__}"
+                unsent = hop == 0 and isinstance(error, _NEVER_SENT)
+                raise (NotPerformed if unsent else failure)(reason) from None
+            if response.status_code not in followed or "location" not in response.headers:
+                return url, response
+            await response.aclose()
+            try:
+                url = allowed_url(response.headers["location"], self.origins, base=url)
+            except NotPerformed as refusal:
+                raise failure(f"a redirect was not followed: {refusal}") from None
+            if Origin.of(url) != Origin.of(call.url):
+                private = {}
+        raise failure(f"{Origin.of(call.url)} redirected more than {_MOST_REDIRECTS} times")
+
+    def _request(self, call: _Call, url: httpx.URL, private: dict[str, str]) -> httpx.Request:
+        # Connecting gives up early: that failure is certain, and the tool's time-out is not.
+        connect = min(_CONNECT_SECONDS, self.seconds / 2)
+        timeout = httpx.Timeout(self.seconds, connect=connect, pool=connect)
+        headers = call.headers.copy()
+        headers.update(private)
+        return httpx.Request(
+            call.method,
+            url,
+            headers=headers,
+            content=call.content,
+            extensions={"timeout": timeout.as_dict()},
+        )
