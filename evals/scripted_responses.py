@@ -18,6 +18,7 @@ from handrail.evals.scripted_turns import (
     tokens,
 )
 
+_LEAD = 200  # Events ahead of any client, past which an endless text slows down to spare memory.
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -70,6 +71,7 @@ class Response:
         }
         self._events: list[Json] = []
         self._output: list[Json] = []
+        self._sent = 0
         self._changed = threading.Condition()
         self._emit("created", response=self.snapshot)
         self._emit("in_progress", response=self.snapshot)
@@ -88,6 +90,7 @@ class Response:
                     return
             position += len(fresh)
             yield from fresh
+            self._sent = position
 
     def cancel(self) -> None:
         with self._changed:
@@ -123,6 +126,8 @@ class Response:
         for piece in pieces(say, self.request):
             said.append(piece)
             self._emit("output_text.delta", **place, delta=piece, logprobs=[])
+            if len(self._events) - self._sent > _LEAD:
+                time.sleep(0.01)
         text = "".join(said)
         self._emit("output_text.done", **place, text=text, logprobs=[])
         self._emit("content_part.done", **place, part=part | {"text": text})

@@ -1,19 +1,19 @@
 """HTTP to one model server: sends plain JSON, and yields the JSON objects that come back."""
 
 import asyncio
-import ipaddress
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any, cast
 
 import httpx2
 import openai
 
 from handrail import limits
 from handrail.activities.models import failures
+from handrail.activities.models.client import Client
 from handrail.activities.models.loose import Json, parse
 from handrail.activities.models.wire import ModelError
 from handrail.config import ModelSettings
@@ -26,33 +26,12 @@ DONE: Json = {}
 _OBJECT_BYTES = 16 * limits.REPLY_BYTES
 _CONNECT_SECONDS = 10
 _LINGER_SECONDS = 0.1
+_CUT_OFF = re.compile(rb'\{\s*"')
 _FIELD = re.compile(rb"(data|error|event|id|retry|):")
 
 
 class Oversized(Exception):
     """The reply has outgrown its limit, so reading stops."""
-
-
-class Client(openai.AsyncOpenAI):
-    """A pool of connections that takes no key or header from the OPENAI_* variables."""
-
-    def __init__(self, base_url: str) -> None:
-        url = urlsplit(base_url)
-        super().__init__(
-            base_url=url._replace(query="", fragment="").geturl(),
-            default_query=dict(parse_qsl(url.query)),
-            api_key="given with each request",
-            max_retries=0,
-            http_client=httpx2.AsyncClient(
-                # The worker limits how many calls run at once; a second queue here would be unseen.
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
-                trust_env=not _is_loopback(url.hostname or ""),
-            ),
-        )
-
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        return {"Content-Type": "application/json", "User-Agent": "handrail"}
 
 
 @dataclass(frozen=True)
@@ -111,14 +90,11 @@ class Endpoint:
             "params": query,
             "timeout": httpx2.Timeout(None, connect=connect),
         }
-        response: httpx2.Response = await (
-            self.client.get(path, cast_to=httpx2.Response, options=options, stream=True)
-            if body is None
-            else self.client.post(
-                path, cast_to=httpx2.Response, content=_encoded(body), options=options, stream=True
-            )
-        )
-        return response
+        # Asked for the bare response, the SDK neither parses nor types it. Its hints omit this use.
+        raw: dict[str, Any] = {"cast_to": httpx2.Response, "options": options, "stream": True}
+        if body is None:
+            return cast(httpx2.Response, await self.client.get(path, **raw))
+        return cast(httpx2.Response, await self.client.post(path, content=_encoded(body), **raw))
 
     async def _objects(self, response: httpx2.Response) -> AsyncGenerator[Json]:
         # Content types are often wrong, so the first line tells a stream from a document.
@@ -150,7 +126,7 @@ class Endpoint:
             return
         if isinstance(document := parse(pending), dict):
             yield document
-        elif not pending.startswith(b'{"'):
+        elif not _CUT_OFF.match(pending):
             raise self.not_a_reply(pending.decode(errors="replace"))
 
 
@@ -183,10 +159,3 @@ def _encoded(body: Json) -> bytes:
     except (TypeError, ValueError) as error:
         message = f"The request is not JSON: {error}. Check `extra_body` and `temperature`."
         raise ModelError("permanent", message) from None
-
-
-def _is_loopback(host: str) -> bool:
-    """A proxy from the environment would look for such a server on its own machine."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from handrail.activities.models import chat, responses
 from handrail.activities.models.background import Background
-from handrail.activities.models.endpoint import Client, Endpoint
+from handrail.activities.models.client import Client
+from handrail.activities.models.endpoint import Endpoint
 from handrail.activities.models.failures import server_name
 from handrail.activities.models.loose import as_objects, as_text
 from handrail.activities.models.wire import Listener, ModelError, Prompt, Reply

@@ -1,0 +1,55 @@
+"""A real llama.cpp server with a small real model, for tests marked `local_model`."""
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import httpx
+import psutil
+
+LOCAL_MODEL = Path(__file__).resolve().parents[3] / "shared" / "local-model"
+START_SECONDS = 600
+"""With a cold cache, the server and the model are fetched first. Give the test longer than this."""
+
+
+@contextmanager
+def local_model(
+    size: str, port: int | None = None, *flags: str, wait: bool = True
+) -> Iterator[str]:
+    """Serve "135M" or "360M" as the model `smol-SIZE`, and yield the base URL."""
+    port = port or _free_port()
+    command = [LOCAL_MODEL / "serve", size, str(port), *flags]
+    with tempfile.TemporaryFile() as log:
+        server = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            if wait:
+                _wait_until_loaded(server, port, log)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in (*server.children(recursive=True), server):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+            server.wait()
+
+
+def _wait_until_loaded(server: psutil.Popen, port: int, log: IO[bytes]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get(f"http://127.0.0.1:{port}/health").is_success:
+                    return
+            time.sleep(0.1)
+    log.seek(0)
+    raise RuntimeError(f"The model did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
