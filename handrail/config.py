@@ -6,7 +6,7 @@ import tomllib
 from contextvars import ContextVar
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -22,14 +22,12 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from handrail.approvals import Approval
+from handrail.engine.terms import Autonomy
 from handrail.errors import ConfigError, NotFound, choices
 from handrail.text import decode_file, one_line
 from handrail.units import parse_amount, parse_count, parse_duration
 
 FILE_NAME = "handrail.toml"
-
-Autonomy = Literal["draft", "sandbox", "production"]
-LEVELS: tuple[Autonomy, ...] = get_args(Autonomy)
 
 _currency: ContextVar[str | None] = ContextVar("currency", default=None)
 
@@ -233,7 +231,7 @@ def _find(given: str | Path | None) -> Path:
 
 
 def _overrides() -> dict[str, Any]:
-    class Environment(BaseSettings, Config):
+    class Environment(BaseSettings, Config):  # type: ignore[misc]
         pass
 
     source = EnvSettingsSource(

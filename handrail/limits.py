@@ -16,3 +16,4 @@ NAME_CHARS = 200  # who decided, and idempotency keys
 CHILD_DEPTH = 4
 WRITE_ATTEMPTS = 3
 TOOL_SECONDS = 24 * 3600
+OPEN_CALLBACKS = 8

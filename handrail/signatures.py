@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from handrail.context import Context
 from handrail.errors import ConfigError, InvalidArguments
 from handrail.schemas import Schema, validation_problem
-from handrail.text import to_json
+from handrail.text import one_line, storable, to_json
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -54,9 +54,13 @@ class Signature:
 
     def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments as the function will get them, with defaults filled in."""
-        values: dict[str, Any] = self._validated(arguments).model_dump(
-            mode="json", by_alias=True, round_trip=True
-        )
+        model = self._validated(arguments)
+        try:
+            values: dict[str, Any] = storable(
+                model.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
+            )
+        except ValueError as error:
+            raise InvalidArguments(str(error)) from None
         return values
 
     def adapt(self, function: Callable[..., Any], *, extra: str = "") -> Callable[..., Any]:
@@ -98,6 +102,8 @@ class Signature:
             return self._model.model_validate_json(to_json(arguments))
         except ValidationError as error:
             raise InvalidArguments(validation_problem(error)) from None
+        except Exception as error:  # The author's own validator.
+            raise InvalidArguments(one_line(f"{type(error).__name__}: {error}")) from None
 
 
 def _hints(function: Callable[..., Any], tool: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from handrail.errors import ConfigError
 
-# Control codes move a terminal's cursor, and bidirectional overrides reorder what a person approves.
+# Control codes move the cursor, and bidirectional overrides reorder what a person approves.
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]"
 )

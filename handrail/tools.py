@@ -4,20 +4,19 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from string import Formatter
-from typing import Any, Literal, TypedDict, Unpack, get_args, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from handrail import limits
 from handrail.approvals import Approval
+from handrail.engine.terms import EFFECTS, Effect, Kind, Pace
 from handrail.errors import ConfigError, InvalidArguments, choices
 from handrail.schemas import Schema, check_schema, schema_problem
 from handrail.signatures import Signature
 from handrail.units import Duration, parse_duration
 
-Effect = Literal["read", "write", "irreversible"]
 Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
-EFFECTS: tuple[Effect, ...] = get_args(Effect)
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -63,6 +62,8 @@ class Tool:
     (or returns False) if it did not, and returns None if it cannot tell."""
     undo: Function | None = None
     """Reverses the write for `cancel --undo`. It also gets the recorded `result`."""
+    kind: Kind = field(default="code", repr=False)
+    pace: Pace | None = field(default=None, repr=False)
     function: Function | None = field(default=None, repr=False)
     signature: Signature | None = field(default=None, repr=False)
 
@@ -157,9 +158,9 @@ def tool(
     def decorate(function: Function) -> Tool:
         tool_name = name or function.__name__
         signature = Signature(function, tool_name)
-        adapted = options.copy()
+        adapted: dict[str, Any] = dict(options)
         for hook in ("preview", "reconcile", "undo"):
-            if given := options.get(hook):
+            if given := adapted.get(hook):
                 adapted[hook] = signature.adapt(given, extra="result" if hook == "undo" else "")
         return Tool(
             name=tool_name,

@@ -125,7 +125,8 @@ def format_duration(seconds: float) -> str:
     """The two largest units: "4.2s", "3m 20s", "2d 4h"."""
     if seconds < 10:
         return f"{round(max(seconds, 0), 1):g}s"
-    left, parts = math.floor(seconds), []
+    left = math.floor(seconds)
+    parts: list[str] = []
     for name, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         count, left = divmod(left, size)
         if count or parts:

@@ -74,6 +74,12 @@ class Vault:
         text = well_formed(text)
         return self._pattern.sub(MASK, text) if self._pattern else text
 
+    def scrub_unfinished(self, text: str) -> str:
+        """For text that is still arriving, whose end may be the first part of a secret."""
+        text = self.scrub(text)
+        begun = (n for s in self._spellings for n in range(1, len(s)) if text.endswith(s[:n]))
+        return text[: len(text) - max(begun, default=0)]
+
     def scrub_data(self, value: Any) -> Any:
         match value:
             case str():
@@ -90,6 +96,8 @@ def _spellings(value: str) -> set[str]:
     data = value.encode(errors="replace")
     return {
         value,
+        # A diff may show only some lines of a key file.
+        *(line.strip() for line in value.splitlines() if len(line.strip()) >= 16),
         json.dumps(value)[1:-1],
         json.dumps(value, ensure_ascii=False)[1:-1],
         repr(value)[1:-1],

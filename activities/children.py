@@ -1,0 +1,112 @@
+"""Agents as tools. A child has its own handle, its parent's authority, and its parent's budget."""
+
+import time
+from contextlib import suppress
+
+from temporalio.service import RPCError
+
+from handrail import limits
+from handrail.activities.invoking import as_text, todays_tool
+from handrail.activities.session import Session
+from handrail.digests import digest
+from handrail.engine import budgets
+from handrail.engine import events as ev
+from handrail.engine.protocol import Launch
+from handrail.engine.state import PendingCall
+from handrail.engine.terms import Limits, Pool, Spend
+from handrail.errors import ConfigError, NotFound, Refused
+from handrail.pinning import new_run_id, pin
+from handrail.starting import enrol
+from handrail.store import runs
+
+# A child wakes its parent when it ends; this is for a wake-up that gets lost.
+_LOOK_AGAIN_SECONDS = 300
+
+
+async def spawn(session: Session, call: PendingCall) -> None:
+    """Store the child's row. The workflow then starts it, from `launch_for`."""
+    try:
+        start = _pin_child(session, call)
+    except (ConfigError, NotFound, Refused) as error:
+        return session.finish(call, "refused", str(error))
+    session.with_next_stage(lambda db: enrol(db, session.services.config, start))
+    text = f"waiting for child {start.run_id}"
+    session.record(ev.CallWaiting(call=call.id, text=text, child=start.run_id))
+    return await session.stage()
+
+
+def _pin_child(session: Session, call: PendingCall) -> ev.Started:
+    state, parent = session.state, session.state.start
+    todays_tool(session, call)
+    if parent.depth >= limits.CHILD_DEPTH:
+        raise Refused(f"Children nest at most {limits.CHILD_DEPTH} deep.")
+    left = budgets.remaining(state, time.time())
+    # The parent spends nothing while its children run, so siblings get the same pool.
+    name = f"run/{state.id}/{state.branch}/{state.spent.steps}/{state.spent.tokens}"
+    start = pin(
+        session.services.config,
+        session.services.app.agent(call.tool),
+        call.arguments["goal"],
+        run_id=new_run_id(bytes.fromhex(digest(state.id, state.branch, call.id))),
+        tenant=parent.tenant,
+        autonomy=parent.autonomy,
+        actor=parent.actor,
+        origin=ev.Origin(kind="child", source=state.id),
+        depth=parent.depth + 1,
+        pools=(*parent.pools, Pool(name=name, label=f"the budget of run {state.id}", limits=left)),
+    )
+    if start.acting_tenant != parent.acting_tenant:
+        raise Refused("The tenant's sandbox has changed since this run began.")
+    return start.model_copy(update={"limits": _lower(start.limits, left), "on_limit": "fail"})
+
+
+def _lower(own: Limits, left: Limits) -> Limits:
+    theirs = dict(left)
+    return Limits.model_validate(
+        {
+            name: min((limit for limit in (mine, theirs[name]) if limit is not None), default=None)
+            for name, mine in own
+        }
+    )
+
+
+def spawned(session: Session) -> str | None:
+    """The child that this activity has stored, if any. There is at most one."""
+    waits = (entry.event() for entry in session.added if entry.kind == ev.CallWaiting.KIND)
+    return next((w.child for w in waits if isinstance(w, ev.CallWaiting) and w.child), None)
+
+
+async def launch_for(session: Session) -> Launch | None:
+    child = spawned(session)
+    return await session.services.store.read(runs.launch_of, child) if child else None
+
+
+async def collect(session: Session) -> None:
+    """Children are taken together, once all have ended, so that their pool stays exact."""
+    state, store = session.state, session.services.store
+    calls = [(c, c.wait.child) for c in state.calls if c.wait and c.wait.child]
+    found = [(call, await store.read(runs.get, child)) for call, child in calls]
+    if running := [child.id for _, child in found if not child.ended]:
+        if cancel := state.cancel:
+            reason = f"its parent {state.id} was cancelled"
+            payload = {
+                "by": cancel.actor.name,
+                "channel": "parent",
+                "reason": reason,
+                "undo": cancel.undo,
+            }
+            for child_id in running:
+                with suppress(RPCError):
+                    await session.services.temporal.get_workflow_handle(child_id).signal(
+                        "cancel", payload
+                    )
+        return session.wait_until(time.time() + _LOOK_AGAIN_SECONDS)
+    for call, child in found:
+        spend = Spend(
+            steps=child.steps, tokens=child.tokens, cost=child.cost, seconds=child.seconds
+        )
+        if child.status == "succeeded":
+            session.finish(call, "ok", as_text(child.output), child_spend=spend)
+        else:
+            text = f"Run {child.id} ended as {child.status}: {child.status_text}"
+            session.finish(call, "error", text, child_spend=spend)

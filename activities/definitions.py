@@ -1,0 +1,120 @@
+"""The activities, as Temporal sees them."""
+
+import asyncio
+import traceback
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from handrail.activities import children
+from handrail.activities.services import Services, log
+from handrail.activities.session import Memories, Session
+from handrail.activities.stepping import proceed
+from handrail.engine import events as ev
+from handrail.engine import protocol
+from handrail.engine.chain import BrokenChain
+from handrail.engine.protocol import Handoff, Launch, Order, Progress
+from handrail.errors import ConfigError, HandrailError, NotFound
+from handrail.pinning import pin
+from handrail.starting import enrol
+from handrail.store import journal, runs
+from handrail.text import one_line
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class Activities:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._memories = Memories()
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.advance, self.write, self.flag_cancel, self.enrol]
+
+    @activity.defn(name=protocol.ADVANCE)
+    async def advance(self, handoff: Handoff) -> Progress:
+        return await self._proceed(handoff, writing=False)
+
+    @activity.defn(name=protocol.WRITE)
+    async def write(self, handoff: Handoff) -> Progress:
+        return await self._proceed(handoff, writing=True)
+
+    @activity.defn(name=protocol.FLAG_CANCEL)
+    async def flag_cancel(self, cancel: ev.CancelRequested) -> None:
+        async with self._guarded():
+            await self._services.store.write(journal.flag_cancel, _run_id(), cancel)
+
+    @activity.defn(name=protocol.ENROL)
+    async def enrol(self, order: Order) -> Launch | None:
+        """Make a run of a schedule's firing."""
+        services = self._services
+        async with self._guarded():
+            start = pin(
+                services.config,
+                services.app.agent(order.agent),
+                order.goal,
+                run_id=_run_id(),
+                tenant=order.tenant,
+                autonomy=order.autonomy,
+                actor=ev.Actor(name=order.by, channel="schedule"),
+                origin=ev.Origin(kind="schedule", source=order.schedule),
+            )
+            await services.store.write(enrol, services.config, start)
+            return await services.store.read(runs.launch_of, start.run_id)
+
+    async def _proceed(self, handoff: Handoff, *, writing: bool) -> Progress:
+        info = activity.info()
+        fence = info.current_attempt_scheduled_time.timestamp()
+        writer = journal.Writer(_run_id(), str(info.workflow_run_id), info.activity_id, fence)
+        async with self._guarded():
+            known = self._memories.take(handoff.head)
+            session = await Session.open(self._services, writer, handoff, known)
+            async with _alongside(session.keep_watch()):
+                after = await proceed(session, writing=writing)
+            await session.stage()
+            child = await children.launch_for(session)
+        if after.do in ("advance", "write") or (after.seconds or 3600) < 60:
+            self._memories.keep(session.memory)
+        return Progress(
+            head=session.memory.head, entries=tuple(session.added), next=after, child=child
+        )
+
+    @asynccontextmanager
+    async def _guarded(self) -> AsyncIterator[None]:
+        """Heartbeats, and lets no unscrubbed exception reach the history or a log."""
+        scrub, failure = self._services.vault.scrub, None
+        try:
+            async with _alongside(_heartbeat()):
+                yield
+        except Exception as error:
+            if not isinstance(error, HandrailError):
+                log.error("Run %s met a fault:\n%s", _run_id(), scrub(traceback.format_exc()))
+            failure = ApplicationError(
+                one_line(scrub(str(error)), 1000),
+                type=type(error).__name__,
+                non_retryable=isinstance(error, BrokenChain | ConfigError | NotFound),
+            )
+        if failure:
+            raise failure from None
+
+
+def _run_id() -> str:
+    return str(activity.info().workflow_id)
+
+
+async def _heartbeat() -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        activity.heartbeat()
+
+
+@asynccontextmanager
+async def _alongside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()

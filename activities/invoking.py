@@ -1,0 +1,141 @@
+"""Runs the author's code: sync or async, with a time-out, and with nothing escaping from it."""
+
+import asyncio
+import contextvars
+import inspect
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from handrail import limits
+from handrail.activities.session import Session
+from handrail.context import Context
+from handrail.engine.state import PendingCall
+from handrail.errors import NotPerformed
+from handrail.pinning import current_tool
+from handrail.text import clip
+from handrail.tools import Tool
+from handrail.units import format_duration
+from handrail.vault import Vault
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any = None
+    error: BaseException | None = None
+
+    @property
+    def declined(self) -> bool:
+        return isinstance(self.error, NotPerformed)
+
+    def text(self, vault: Vault) -> str:
+        """Scrubbed before it is cut, as half of a secret could no longer be found."""
+        if self.error is None:
+            return clip(vault.scrub(as_text(self.value)), limits.TOOL_OUTPUT_BYTES)
+        message, kind = _safely(str, self.error), type(self.error).__name__
+        text = message if self.declined and message else f"{kind}: {message}".removesuffix(": ")
+        return clip(vault.scrub(text), limits.ERROR_BYTES)
+
+
+def as_text(value: Any) -> str:
+    """Never raises: a write that succeeded stays a success whatever it returned."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    try:
+        data = to_jsonable_python(value, fallback=_plain, inf_nan_mode="strings")
+        return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    except Exception:
+        return _safely(repr, value)
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if hasattr(value, "keys") else str(value)
+
+
+def _safely(show: Callable[[Any], str], value: Any) -> str:
+    try:
+        return show(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def todays_tool(session: Session, call: PendingCall) -> Tool:
+    """Raises `Refused` if the run's pinned terms no longer cover the tool."""
+    services = session.services
+    return current_tool(services.config, services.app, session.state.start, call.tool)
+
+
+def context_for(session: Session, call: PendingCall, key: str = "") -> Context:
+    tenant = session.state.start.acting_tenant
+    return Context(
+        run_id=session.state.id,
+        tenant=tenant,
+        idempotency_key=key,
+        read_secret=lambda name: session.services.vault.secret(tenant, name),
+        report_progress=lambda text: session.show(f"{call.tool}: {text}\n"),
+    )
+
+
+class Invocation:
+    """A function that has been started. Its `task` ends with a `Returned`, unless stopped."""
+
+    def __init__(self, function: Callable[..., Any], ctx: Context, *arguments: Any) -> None:
+        self._in_thread = not inspect.iscoroutinefunction(function)
+        # The function gets its own copy, so that it cannot change what was approved.
+        copies = json.loads(json.dumps(arguments))
+        self.task = asyncio.create_task(self._run(function, ctx, *copies))
+
+    async def within(self, seconds: float) -> Returned:
+        try:
+            await asyncio.wait([self.task], timeout=seconds)
+        finally:
+            # A thread cannot be stopped, so its task is left to collect the late result.
+            if not self._in_thread:
+                self.task.cancel()
+        if not self.task.done():
+            return Returned(error=TimeoutError(f"no result in {format_duration(seconds)}"))
+        return (
+            Returned(error=asyncio.CancelledError())
+            if self.task.cancelled()
+            else self.task.result()
+        )
+
+    async def _run(self, function: Callable[..., Any], *arguments: Any) -> Returned:
+        try:
+            if not self._in_thread:
+                return Returned(await function(*arguments))
+            returned = await asyncio.wrap_future(_in_thread(function, arguments))
+            if not inspect.isawaitable(returned.value):
+                return returned
+            self._in_thread = False  # A lambda has handed back a coroutine.
+            return Returned(await returned.value)
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            return Returned(error=error)
+
+
+def _in_thread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Future[Returned]:
+    future: Future[Returned] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(Returned(function(*arguments)))
+        except BaseException as error:
+            future.set_result(Returned(error=error))
+
+    # Not a pool: tools that hang must neither starve the others nor keep the worker from exiting.
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future
+
+
+async def invoke(
+    tool: Tool, function: Callable[..., Any], ctx: Context, *arguments: Any
+) -> Returned:
+    return await Invocation(function, ctx, *arguments).within(tool.seconds)

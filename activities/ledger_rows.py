@@ -1,0 +1,144 @@
+"""What a row that is already in the ledger means for a call."""
+
+import time
+
+from handrail import limits
+from handrail.activities.invoking import Returned, context_for, invoke, todays_tool
+from handrail.activities.session import Session
+from handrail.digests import digest
+from handrail.engine import events as ev
+from handrail.engine.keys import key_of
+from handrail.engine.state import PendingCall, State
+from handrail.errors import Refused
+from handrail.store import ledger
+from handrail.store.ledger import UNSETTLED, Effect
+from handrail.text import clip
+
+_LOOK_AGAIN_SECONDS = 1.0
+
+
+def owner_of(state: State, call: PendingCall) -> str:
+    return f"{state.id}/{state.branch}/{call.id}"
+
+
+async def row_of(session: Session, call: PendingCall) -> Effect | None:
+    return await session.services.store.read(ledger.get, key_of(session.state, call))
+
+
+async def holder(session: Session, call: PendingCall) -> Effect | None:
+    """The row that keeps this call from being entered, if there is one."""
+    row = await row_of(session, call)
+    return None if not row or row.is_free(owner_of(session.state, call), time.time()) else row
+
+
+async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
+    """Give the call the result, the doubt or the wait that follows from `row`."""
+    state, now = session.state, time.time()
+    this_run = row.run_id == state.id
+    this_call = row.owner == owner_of(state, call) or (this_run and call.doubt is not None)
+    if row.state == "not_performed" and not row.owner:
+        return session.wait_until(row.deadline)
+    if digest(row.arguments) != digest(call.arguments) and not this_call:
+        text = (
+            f"{call.tool} was already called for this key, with other arguments (run {row.run_id})."
+        )
+        return session.finish(call, "refused", text)
+    if row.state not in UNSETTLED:
+        outcome: ev.Outcome = "not_performed"
+        if row.state != "not_performed":
+            outcome = "ok" if this_call else "duplicate"
+        return await conclude(session, call, outcome, await session.text_of(row.result, row.run_id))
+    if this_run:
+        return await _doubt(session, call, row)
+    if row.state == "in_flight" and now < row.deadline:
+        return session.wait_until(now + _LOOK_AGAIN_SECONDS)
+    text = f"Run {row.run_id} made the same call, and whether it happened is not known yet."
+    return session.finish(call, "refused", text)
+
+
+async def conclude(session: Session, call: PendingCall, outcome: ev.Outcome, text: str) -> None:
+    if (undo := call.undo) and outcome in ev.GOOD_OUTCOMES:
+        session.with_next_stage(lambda db: ledger.mark_undone(db, undo.key))
+    session.finish(call, outcome, text, key=key_of(session.state, call))
+
+
+async def _doubt(session: Session, call: PendingCall, seen: Effect) -> None:
+    row = await session.transact(lambda db: ledger.give_up_on(db, seen.key, seen.attempt))
+    assert row
+    if row.state not in UNSETTLED:
+        return await defer_to(session, call, row)
+    try:
+        tool = todays_tool(session, call)
+        repeatable = tool.idempotent and session.state.terms(call).idempotent
+        reconcilable = tool.reconcile is not None
+    except Refused:
+        repeatable = reconcilable = False
+    abilities = {"call": call.id, "repeatable": repeatable, "reconcilable": reconcilable}
+    return session.record(row.doubt().model_copy(update=abilities))
+
+
+async def take_late_result(session: Session) -> None:
+    """An attempt that was given up on may have reported since. That ends the doubt."""
+    call = next(iter(session.state.calls), None)
+    if call and call.doubt and not session.state.end:
+        row = await row_of(session, call)
+        if row and row.run_id == session.state.id and row.owner and row.state not in UNSETTLED:
+            await defer_to(session, call, row)
+
+
+async def reconcile(session: Session, call: PendingCall) -> None:
+    assert call.doubt
+    try:
+        tool = todays_tool(session, call)
+    except Refused as error:
+        return session.record(ev.Reconciled(call=call.id, happened=None, detail=str(error)))
+    # An answer counts as of when it was asked for: the write may land while it is on its way.
+    early = time.time() < call.doubt.of.deadline
+    ctx = context_for(session, call, call.doubt.of.key)
+    said = await invoke(tool, tool.reconcile, ctx, call.arguments) if tool.reconcile else Returned()
+    happened = None if said.error or said.value is None else said.value is not False
+    detail = clip(said.text(session.services.vault), limits.INLINE_BYTES)
+    return session.record(
+        ev.Reconciled(
+            call=call.id, happened=False if said.declined else happened, detail=detail, early=early
+        )
+    )
+
+
+async def take_their_word(session: Session, call: PendingCall) -> None:
+    """Put into the ledger what the tool or a person has said of an unknown outcome."""
+    doubt = call.doubt
+    if doubt and doubt.happened is not None:
+        said = "it happened" if doubt.happened else "it did not happen"
+        text = session.services.vault.scrub(doubt.result or f"According to {doubt.by}, {said}.")
+        await session.transact(
+            lambda db: ledger.resolve(
+                db,
+                doubt.of.key,
+                doubt.of.attempt,
+                happened=bool(doubt.happened),
+                by=doubt.by,
+                result=ev.Content(text=text),
+            )
+        )
+
+
+async def settle(session: Session, call: PendingCall) -> None:
+    """Give a result to a write that will not be entered, or not again."""
+    state = session.state
+    await take_their_word(session, call)
+    row = await row_of(session, call)
+    entered = row and (
+        row.owner == owner_of(state, call) or (call.doubt and row.run_id == state.id)
+    )
+    if row and entered and row.state in UNSETTLED and call.doubt:
+        text = f"Whether this happened is not known. {call.doubt.of.reason}"
+        return await conclude(session, call, "unknown", text)
+    if row and entered and row.owner:
+        return await defer_to(session, call, row)
+    if call.problem:
+        return session.finish(call, call.problem.outcome, call.problem.text)
+    if call.doubt:
+        text = f"{call.doubt.of.reason}. According to {call.doubt.by}, it did not happen."
+        return await conclude(session, call, "not_performed", text)
+    return session.finish(call, "skipped", "Not run, because the run was cancelled.")

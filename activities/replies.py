@@ -1,0 +1,121 @@
+"""Turns what a model said into calls that may run, or into what it is told instead."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from handrail import limits
+from handrail.activities.models.oddities import looks_like_tool_call
+from handrail.activities.models.wire import Reply, WireCall
+from handrail.activities.session import Session
+from handrail.engine import events as ev
+from handrail.engine.forms import form_of
+from handrail.errors import InvalidArguments, Refused, choices
+from handrail.pinning import current_tool
+from handrail.schemas import schema_problem, validation_problem
+from handrail.text import from_json, one_line, storable, to_json
+
+_FENCE = re.compile(r"\s*```(?:json)?\s*(.*?)\s*```\s*", re.DOTALL)
+_CUT_OFF = "Your reply was cut off at the length limit"
+
+
+def interpret(session: Session, reply: Reply) -> dict[str, Any]:
+    """The fields of `ModelReplied` that come from the reply's content."""
+    vault = session.services.vault
+    text = vault.scrub(reply.text)
+    fields = {"text": text, "reasoning": vault.scrub_data(reply.reasoning)}
+    if len(reply.calls) > limits.CALLS_PER_TURN:
+        return fields | {
+            "flaw": f"Nothing ran: make at most {limits.CALLS_PER_TURN} calls at once."
+        }
+    if reply.calls:
+        calls = [_call(session, reply, wire, n) for n, wire in enumerate(reply.calls, start=1)]
+        return fields | {"calls": calls}
+    if flaw := _flaw(session, reply):
+        return fields | {"flaw": flaw}
+    try:
+        return fields | {"output": _output(session, text)}
+    except InvalidArguments as error:
+        problem = vault.scrub(str(error))
+        return fields | {"flaw": f"That answer does not fit the schema: {problem}. Give it again."}
+
+
+def _flaw(session: Session, reply: Reply) -> str | None:
+    if reply.finish == "length":
+        return f"{_CUT_OFF}. Give a shorter one."
+    if reply.finish == "filtered":
+        return "Your reply was withheld by the provider's content filter."
+    if not reply.text.strip():
+        return "Your reply was empty. Call a tool, or give your final answer."
+    if looks_like_tool_call(reply.text, session.state.start.agent.tools):
+        return "You wrote a tool call as text, so it did not run. Make it as a real tool call."
+    return None
+
+
+def _call(session: Session, reply: Reply, wire: WireCall, number: int) -> ev.Call:
+    vault = session.services.vault
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", vault.scrub(wire.name)[:64]) or "_"
+    arguments: dict[str, Any] = {}
+    problem = None
+    try:
+        if reply.finish != "stop":
+            raise InvalidArguments(f"{_CUT_OFF}, so none of its calls ran")
+        arguments = vault.scrub_data(_parsed(vault.scrub(wire.arguments)))
+        arguments = _checked(session, wire.name, arguments)
+    except InvalidArguments as error:
+        problem = ev.Problem(outcome="invalid", text=vault.scrub(f"Invalid call: {error}."))
+    except Refused as error:
+        problem = ev.Problem(outcome="refused", text=vault.scrub(str(error)))
+    return ev.Call(
+        id=f"{session.state.turn + 1}.{number}", tool=name, arguments=arguments, problem=problem
+    )
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        arguments = from_json(text) if text.strip() else {}
+    except ValueError as error:
+        raise InvalidArguments(f"{one_line(text, 80)!r} is not JSON ({error})") from None
+    if not isinstance(arguments, dict | None):
+        raise InvalidArguments("the arguments must be a JSON object")
+    return arguments or {}
+
+
+def _checked(session: Session, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    start = session.state.start
+    if name not in start.agent.tools:
+        shown = one_line(name, 64)
+        raise Refused(f"There is no tool {shown!r}. {choices(shown, start.agent.tools)}")
+    tool = current_tool(session.services.config, session.services.app, start, name)
+    arguments = tool.validate(arguments)
+    if tool.kind == "question":
+        form_of(arguments)
+    for needed in start.agent.tools[name].once_per:
+        if arguments.get(needed) is None:
+            raise InvalidArguments(f"{needed} is required")
+    return arguments
+
+
+def _output(session: Session, text: str) -> Any:
+    pinned = session.state.start.agent
+    if pinned.output_schema is None:
+        return None
+    fenced = _FENCE.fullmatch(text)
+    try:
+        value = from_json(fenced[1] if fenced else text)
+    except ValueError as error:
+        raise InvalidArguments(f"it is not JSON ({error})") from None
+    agent = session.services.app.agents.get(pinned.name)
+    # The type's own validators apply for as long as it is the type that the run began with.
+    if agent and agent.output_type and agent.output_schema == pinned.output_schema:
+        try:
+            typed = agent.output_type.validate_json(to_json(value))
+            return storable(agent.output_type.dump_python(typed, mode="json", by_alias=True))
+        except ValidationError as error:
+            raise InvalidArguments(validation_problem(error)) from None
+        except Exception as error:
+            raise InvalidArguments(one_line(f"{type(error).__name__}: {error}")) from None
+    if problem := schema_problem(pinned.output_schema, value):
+        raise InvalidArguments(problem)
+    return value

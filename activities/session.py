@@ -1,0 +1,233 @@
+"""One activity attempt's hold on a run: its state, and the events that the attempt adds."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+
+from handrail.activities.services import Services
+from handrail.activities.transcript import Transcript
+from handrail.engine import events as ev
+from handrail.engine.chain import BrokenChain, Entry, Head, Link, extend
+from handrail.engine.fold import apply, begin
+from handrail.engine.policy import Wait
+from handrail.engine.protocol import Handoff
+from handrail.engine.state import PendingCall, State
+from handrail.engine.views import view
+from handrail.errors import Unavailable
+from handrail.store import blobs, commits, journal
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.25
+_LIVE_CHARS = 4000
+_REMEMBERED_RUNS = 200
+
+
+class Interrupted(Exception):
+    """The run was cancelled while this was under way."""
+
+
+@dataclass
+class Memory:
+    """A run's events, folded."""
+
+    head: Head
+    state: State
+    transcript: Transcript
+
+    def take(self, link: Link, event: ev.Event) -> None:
+        apply(self.state, event, link.entry.at)
+        self.transcript.apply(event)
+        self.head = link.head
+
+
+class Memories:
+    """Recent runs, so that an activity need not read all of a run's events again."""
+
+    def __init__(self) -> None:
+        self._by_head: OrderedDict[str, Memory] = OrderedDict()
+
+    def take(self, head: Head) -> Memory | None:
+        return self._by_head.pop(head.hash, None)
+
+    def keep(self, memory: Memory) -> None:
+        self._by_head[memory.head.hash] = memory
+        if len(self._by_head) > _REMEMBERED_RUNS:
+            self._by_head.popitem(last=False)
+
+
+class Session:
+    def __init__(self, services: Services, writer: journal.Writer, memory: Memory) -> None:
+        self.services = services
+        self.writer = writer
+        self.memory = memory
+        self.state = memory.state
+        self.transcript = memory.transcript
+        self.added: list[Entry] = []
+        self.added_bytes = 0
+        self.wait: Wait | None = None
+        self.was_reset = False
+        self.cancel_flag: ev.CancelRequested | None = None
+        self._cancelled = asyncio.Event()
+        self._unstaged: list[Link] = []
+        self._chores: list[Callable[[Connection], object]] = []
+        self._live = ""
+
+    @classmethod
+    async def open(
+        cls, services: Services, writer: journal.Writer, handoff: Handoff, known: Memory | None
+    ) -> "Session":
+        """Commit what the workflow handed over, and take up what an earlier attempt staged."""
+        handed = extend(handoff.head, handoff.entries)
+        memory = known or await services.store.read(_recall, writer.run_id, handoff.head, handed)
+        for link in handed:
+            if link.seq > memory.head.seq:
+                memory.take(link, link.entry.event())
+        run = view(memory.state)
+
+        def take_over(db: Connection) -> tuple[journal.Opened, ev.CancelRequested | None]:
+            opened = journal.take_over(db, writer, handoff.head, handed)
+            commits.publish(db, services.config, run)
+            return opened, journal.check(db, writer)
+
+        opened, flag = await services.store.write(take_over)
+        session = cls(services, writer, memory)
+        session._note_flag(flag)
+        for link in opened.staged:
+            session._take(link, link.entry.event())
+        session.was_reset = opened.was_reset and memory.state.branch != writer.execution
+        return session
+
+    def record(self, event: ev.Event) -> None:
+        """Add an event. It reaches the store with the next `transact`."""
+        link = self._link(event)
+        self._take(link, event)
+        self._unstaged.append(link)
+
+    def finish(self, call: PendingCall, outcome: ev.Outcome, text: str, **more: Any) -> None:
+        """Give a call its result, which goes to a blob if it is large."""
+        text = self.services.vault.scrub(text)
+        content = blobs.content_of(text)
+        if content.blob:
+            self.with_next_stage(lambda db: blobs.put(db, self.state.id, text))
+            self.transcript.supply(self.transcript.log.calls[call.id], text)
+        self.record(ev.CallFinished(call=call.id, outcome=outcome, result=content, **more))
+
+    def wait_until(self, until: float | None) -> None:
+        """The step cannot go on yet. It is taken again at `until`, or on any signal."""
+        self.wait = Wait(until)
+
+    def with_next_stage(self, chore: Callable[[Connection], object]) -> None:
+        self._chores.append(chore)
+
+    async def stage(self) -> None:
+        if self._unstaged or self._chores:
+            await self.transact(lambda _: None)
+
+    async def transact(self, work: Callable[[Connection], T], *, despite_cancel: bool = True) -> T:
+        """Stage what is recorded, and do `work` in the same transaction, if still the writer."""
+        links, self._unstaged = self._unstaged, []
+        chores, self._chores = self._chores, []
+
+        def staged(db: Connection) -> tuple[ev.CancelRequested | None, list[T]]:
+            flag = journal.check(db, self.writer)
+            journal.stage(db, self.state.id, links)
+            for chore in chores:
+                chore(db)
+            return flag, [work(db)] if despite_cancel or not flag else []
+
+        flag, results = await self.services.store.write(staged)
+        self._note_flag(flag)
+        if not results:
+            raise Interrupted
+        return results[0]
+
+    async def record_unless(
+        self, event: ev.Event, obstacle: Callable[[Connection], T | None]
+    ) -> T | None:
+        """Store `event` now, unless `obstacle` returns one or the run is cancelled."""
+        link = self._link(event)
+
+        def attempt(db: Connection) -> T | None:
+            if (found := obstacle(db)) is None:
+                journal.stage(db, self.state.id, [link])
+            return found
+
+        if (found := await self.transact(attempt, despite_cancel=False)) is None:
+            self._take(link, event)
+        return found
+
+    async def text_of(self, content: ev.Content, run_id: str | None = None) -> str:
+        if content.blob is None:
+            return content.text
+        await self.stage()
+        return await self.services.store.read(blobs.text_of, run_id or self.state.id, content)
+
+    async def unless_cancelled(self, work: Coroutine[Any, Any, T]) -> T:
+        """Raises `Interrupted`, having stopped `work`, if the run is cancelled first."""
+        task = asyncio.ensure_future(work)
+        alarm = asyncio.ensure_future(self._cancelled.wait())
+        try:
+            await asyncio.wait([task, alarm], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+        finally:
+            alarm.cancel()
+            if task.cancel():
+                await asyncio.wait([task])
+        raise Interrupted
+
+    def show(self, text: str) -> None:
+        """Set what watchers see of the step under way. Any thread may call this."""
+        self._live = text
+
+    async def keep_watch(self) -> None:
+        """While a step takes its time: pass on what it shows, and look out for a cancel."""
+        store, shown = self.services.store, ""
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            with suppress(Unavailable, journal.Superseded):
+                self._note_flag(await store.read(journal.check, self.writer))
+                if self._live != shown:
+                    shown = self._live
+                    text = self.services.vault.scrub_unfinished(shown[-2 * _LIVE_CHARS :])
+                    await store.write(journal.set_live, self.writer, text[-_LIVE_CHARS:])
+
+    def _note_flag(self, flag: ev.CancelRequested | None) -> None:
+        if flag:
+            self.cancel_flag = flag
+            self._cancelled.set()
+
+    def _link(self, event: ev.Event) -> Link:
+        entry = Entry.of(event, at=time.time(), salt=secrets.token_hex(16))
+        return extend(self.memory.head, [entry])[0]
+
+    def _take(self, link: Link, event: ev.Event) -> None:
+        self.memory.take(link, event)
+        self.added.append(link.entry)
+        self.added_bytes += len(link.entry.body.encode())
+
+
+def _recall(db: Connection, run_id: str, head: Head, handed: list[Link]) -> Memory:
+    links = journal.chain(db, run_id, head.hash)
+    if len(links) != head.seq:
+        raise BrokenChain(f"The store lacks events of run {run_id}. Is it the right `store`?")
+    first, *rest = links or handed[:1]
+    start = first.entry.event()
+    assert isinstance(start, ev.Started)
+    memory = Memory(first.head, begin(start, first.entry.at), Transcript(start))
+    if start.origin and start.origin.inherited:
+        text = blobs.text_of(db, run_id, ev.Content(blob=start.origin.inherited))
+        memory.transcript.inherit([Entry(**entry).event() for entry in json.loads(text)])
+    memory.transcript.apply(start)
+    for link in rest:
+        memory.take(link, link.entry.event())
+    return memory

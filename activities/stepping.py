@@ -1,0 +1,155 @@
+"""Takes a run as far as one activity should: policy names each step, and this carries it out."""
+
+import time
+from contextlib import suppress
+from typing import Literal, assert_never
+
+from temporalio import activity
+
+from handrail import limits
+from handrail.activities import (
+    admission,
+    builtin_calls,
+    change_sets,
+    children,
+    ledger_rows,
+    reads,
+    thinking,
+    writes,
+)
+from handrail.activities.session import Interrupted, Session
+from handrail.engine import events as ev
+from handrail.engine import policy
+from handrail.engine.protocol import Next
+from handrail.engine.requests import describe
+from handrail.store import ledger
+
+# Temporal's cost is per activity, so quick steps share one. Signals wait for it to end.
+_SHARE_SECONDS = 1.5
+_SHARE_TURNS = 10
+_SHARE_BYTES = 128 * limits.KB
+_LISTED_EFFECTS = 50
+
+
+async def proceed(session: Session, *, writing: bool) -> Next:
+    """With `writing`, do one write and nothing else. Without, do anything but a write."""
+    state = session.state
+    await _catch_up(session)
+    share = _Share(session, writing=writing)
+    while True:
+        if session.cancel_flag and not state.cancel and not state.end:
+            session.record(session.cancel_flag)
+            session.wait = None
+        step = session.wait or policy.next_step(state, time.time())
+        if isinstance(step, policy.Wait | policy.Close):
+            return await _rest(session, step)
+        if not share.take(step):
+            kind: Literal["write", "advance"] = (
+                "write" if isinstance(step, policy.Write) else "advance"
+            )
+            return Next(do=kind, summary=_summary(session, step))
+        with suppress(Interrupted):
+            await _carry_out(session, step)
+
+
+class _Share:
+    """How much of a run one activity takes on."""
+
+    def __init__(self, session: Session, *, writing: bool) -> None:
+        self._session = session
+        self._writing = writing
+        self._began = time.monotonic()
+        self._first_turn = session.state.turn
+        self._over = False
+        self._steps = 0
+
+    def take(self, step: policy.Work) -> bool:
+        session = self._session
+        if session.state.attempt:
+            return True
+        if session.added_bytes > _SHARE_BYTES or children.spawned(session):
+            return False
+        if isinstance(step, policy.Record):
+            return True
+        if isinstance(step, policy.Write) != self._writing or (self._steps and self._is_spent()):
+            return False
+        self._steps += 1
+        # An admission is reported at once, so that a run does not show as queued while it works.
+        self._over = isinstance(step, policy.Write | policy.Admit)
+        return True
+
+    def _is_spent(self) -> bool:
+        return (
+            self._over
+            or time.monotonic() - self._began > _SHARE_SECONDS
+            or self._session.state.turn - self._first_turn > _SHARE_TURNS
+            or activity.is_worker_shutdown()
+        )
+
+
+async def _catch_up(session: Session) -> None:
+    if (attempt := activity.info().attempt) > 1 and not session.state.end:
+        session.record(ev.WorkerLost(attempt=attempt - 1))
+    if session.was_reset and not session.state.end:
+        rows = await session.services.store.read(ledger.of_run, session.state.id)
+        effects = tuple(
+            describe(row.tool, row.arguments) + " (outcome unknown)" * (row.state != "succeeded")
+            for row in rows[-_LISTED_EFFECTS:]
+            if row.state in ("succeeded", *ledger.UNSETTLED)
+        )
+        session.record(ev.WasReset(execution=session.writer.execution, effects=effects))
+    await ledger_rows.take_late_result(session)
+
+
+async def _carry_out(session: Session, step: policy.Work) -> None:
+    match step:
+        case policy.Record(event):
+            return session.record(event)
+        case policy.Admit():
+            return await admission.admit(session)
+        case policy.Think():
+            return await thinking.think(session)
+        case policy.Compact():
+            return await thinking.compact(session)
+        case policy.Read(calls):
+            return await reads.read(session, calls)
+        case policy.Propose(call):
+            return change_sets.propose(session, call)
+        case policy.AskApproval(calls):
+            return await change_sets.ask_approval(session, calls)
+        case policy.Write(call):
+            return await writes.write(session, call)
+        case policy.Reconcile(call):
+            return await ledger_rows.reconcile(session, call)
+        case policy.Settle(call):
+            return await ledger_rows.settle(session, call)
+        case policy.Undo():
+            return writes.undo_next(session)
+        case policy.Builtin(call):
+            return await builtin_calls.carry_out(session, call)
+        case policy.Collect():
+            return await children.collect(session)
+    assert_never(step)
+
+
+async def _rest(session: Session, step: policy.Wait | policy.Close) -> Next:
+    # The store takes only what history holds, so new events need one more activity to reach it.
+    if session.added:
+        return Next(do="advance", summary="record")
+    if isinstance(step, policy.Wait):
+        seconds = None if step.until is None else round(max(step.until - time.time(), 0.01), 3)
+        return Next(do="wait", seconds=seconds)
+    origin = session.state.start.origin
+    if origin and origin.kind == "child":
+        await session.services.wake(origin.source)
+    await admission.wake_next(session)
+    return Next(do="close")
+
+
+def _summary(session: Session, step: policy.Work) -> str:
+    match step:
+        case policy.Write(call) | policy.Builtin(call):
+            return f"undo {call.tool}" if call.undo else call.tool
+        case policy.Read(calls):
+            return ", ".join(dict.fromkeys(call.tool for call in calls))[:200]
+    return f"step {session.state.turn + 1}"

@@ -1,0 +1,188 @@
+"""What the model sees of a run: a view of its events."""
+
+import string
+from dataclasses import dataclass, field, replace
+
+from handrail.activities.models.wire import Message, ToolOffer, WireCall
+from handrail.builtin_tools import READ_MORE
+from handrail.engine import events as ev
+from handrail.engine.calls import CallLog, LoggedCall
+from handrail.engine.requests import describe
+from handrail.text import byte_size, to_json
+
+_LETTERS = (string.ascii_letters + " ").encode()
+_TOKENS_PER_MESSAGE = 8
+_TOKENS_FOR_TEMPLATE = 64
+_DEFAULT_CAP = 24_000
+
+
+def estimate_tokens(text: str) -> int:
+    """On the high side: three letters to a token, and one for any other byte."""
+    data = text.encode()
+    others = len(data.translate(None, _LETTERS))
+    return others + (len(data) - others + 2) // 3
+
+
+@dataclass
+class Turn:
+    number: int
+    reply: ev.ModelReplied | None
+    """None for turn 0, which holds only what people said before the first reply."""
+    notes: list[str] = field(default_factory=list)
+    messages: list[Message] | None = None
+    tokens: int = 0
+    size: int = 0
+
+
+class Transcript:
+    def __init__(self, start: ev.Started) -> None:
+        self.start = start
+        self.log = CallLog()
+        self.turns = [Turn(0, None)]
+        self.inherited: set[str] = set()
+        self.compaction: ev.Compacted | None = None
+        self._excerpts: dict[str, tuple[str, int]] = {}
+        self._has_cut = False
+        self._measured: tuple[int, int] | None = None
+        """The server's own count of the latest prompt, and the turn that answered it."""
+
+    def apply(self, event: ev.Event) -> None:
+        self.log.apply(event)
+        turn = self.turns[-1]
+        turn.messages = None
+        match event:
+            case ev.ModelReplied():
+                self.turns.append(Turn(turn.number + 1, event, [event.flaw] if event.flaw else []))
+                trusted = not event.estimated and not event.warning
+                self._measured = (event.input_tokens, turn.number + 1) if trusted else None
+            case ev.Steered() if event.message:
+                turn.notes.append(event.message)
+            case ev.CallFinished(outcome="ok") if (call := self.log.calls[event.call]).undoes:
+                turn.notes.append(f"{describe(call.tool, call.arguments)} has been undone.")
+            case ev.Compacted():
+                self.compaction, self._measured, self._has_cut = event, None, True
+                for each in self.turns:
+                    each.messages = None
+
+    def inherit(self, events: list[ev.Event]) -> None:
+        """Take over the turns that a fork starts from. Their effects are not this run's."""
+        for event in events:
+            self.apply(event)
+        self.inherited, self._measured = set(self.log.calls), None
+
+    @property
+    def kept(self) -> list[Turn]:
+        return self.turns[self.compaction.keep_from :] if self.compaction else self.turns
+
+    def calls_of(self, turn: Turn) -> list[LoggedCall]:
+        return [self.log.calls[call.id] for call in turn.reply.calls] if turn.reply else []
+
+    def missing_blobs(self) -> list[LoggedCall]:
+        """The calls whose results must be given to `supply` before a prompt is made."""
+        return [
+            call
+            for turn in self.kept
+            if turn.messages is None
+            for call in self.calls_of(turn)
+            if call.finished and call.finished.result.blob and call.id not in self._excerpts
+        ]
+
+    def supply(self, call: LoggedCall, text: str) -> None:
+        self._excerpts[call.id] = (text[: self.cap(call)], len(text))
+
+    def cap(self, call: LoggedCall) -> int:
+        """How many characters of a call's result are shown at once."""
+        terms = self.start.agent.tools.get(call.tool)
+        cap = terms.max_output if terms else _DEFAULT_CAP
+        return min(cap, self.compaction.result_cap or cap) if self.compaction else cap
+
+    def messages(self, model: str | None = None) -> list[Message]:
+        """Reasoning goes back only to the model that wrote it: another's server may refuse it."""
+        messages = self._opening()
+        for turn in self.kept:
+            rendered = self._rendered(turn)
+            if turn.reply and turn.reply.reasoning and turn.reply.model != model:
+                rendered = [replace(rendered[0], reasoning={}), *rendered[1:]]
+            messages += rendered
+        return messages
+
+    def offers(self, *, may_escalate: bool) -> list[ToolOffer]:
+        """Call this after `messages`, which finds out whether any result is cut short."""
+        offered = {"page": self._has_cut, "escalate": may_escalate}
+        return [
+            ToolOffer(terms.name, terms.description, terms.parameters)
+            for terms in self.start.agent.tools.values()
+            if offered.get(terms.kind, True)
+        ]
+
+    def estimate(self) -> int:
+        """The next prompt's tokens: as last measured, plus an estimate of what is new."""
+        known, since = self._measured or (self.fixed_tokens(), 0)
+        new = sum(turn.tokens for turn in self.kept if turn.number >= since)
+        return known + new + _TOKENS_FOR_TEMPLATE
+
+    def fixed_tokens(self) -> int:
+        tools = [(t.name, t.description, t.parameters) for t in self.start.agent.tools.values()]
+        return sum(map(_tokens, self._opening())) + estimate_tokens(to_json(tools))
+
+    def size(self) -> int:
+        """The bytes of text in the next prompt's messages."""
+        opening = sum(byte_size(message.text) for message in self._opening())
+        return opening + sum(turn.size for turn in self.kept)
+
+    def _opening(self) -> list[Message]:
+        agent = self.start.agent
+        system = agent.instructions
+        if agent.output_schema:
+            system += "\n\nGive your final answer as JSON alone, to fit this schema: "
+            system += to_json(agent.output_schema)
+        note = self.compaction.note if self.compaction else ""
+        goal = f"{self.start.goal}\n\n{note}" if note else self.start.goal
+        return [*([Message("system", system.strip())] if system else []), Message("user", goal)]
+
+    def _rendered(self, turn: Turn) -> list[Message]:
+        if turn.messages is None:
+            turn.messages = self._render(turn)
+            turn.tokens = sum(map(_tokens, turn.messages))
+            turn.size = sum(byte_size(message.text) for message in turn.messages)
+        return turn.messages
+
+    def _render(self, turn: Turn) -> list[Message]:
+        messages = []
+        if reply := turn.reply:
+            # Nine letters and digits: the one form of id that every chat template accepts.
+            calls = {f"c{turn.number:06}{n:02}": call for n, call in enumerate(self.calls_of(turn))}
+            wire = tuple(WireCall(id, c.tool, to_json(c.proposed)) for id, c in calls.items())
+            messages.append(Message("assistant", reply.text, wire, reasoning=reply.reasoning))
+            messages += [Message("tool", self._result(c), call_id=id) for id, c in calls.items()]
+        return messages + [Message("user", note) for note in turn.notes]
+
+    def _result(self, call: LoggedCall) -> str:
+        if call.finished is None:
+            return "Error: not run."
+        content = call.finished.result
+        text, length = self._excerpts.get(call.id) or (content.text, len(content.text))
+        if length > self.cap(call):
+            text, self._has_cut = page(call.id, text[: self.cap(call)], 0, length), True
+        if call.outcome == "duplicate":
+            text = f"This was already done, and has not been repeated. Its result was: {text}"
+        elif call.outcome not in ev.GOOD_OUTCOMES and not text.startswith("Error"):
+            text = f"Error: {text}"
+        if call.arguments != call.proposed:
+            text = f"The approver changed the arguments to {to_json(call.arguments)}.\n{text}"
+        return text or "(no output)"
+
+
+def page(call_id: str, part: str, offset: int, length: int) -> str:
+    """Part of a long result, and how to get the next."""
+    end = offset + len(part)
+    if end >= length:
+        return part
+    more = f'{READ_MORE}(call="{call_id}", offset={end})'
+    return f"{part}\n[Cut at character {end} of {length}. For more, call {more}.]"
+
+
+def _tokens(message: Message) -> int:
+    calls = "".join(f'{{"name":"{c.name}","arguments":{c.arguments}}}' for c in message.calls)
+    reasoning = to_json(message.reasoning) if message.reasoning else ""
+    return _TOKENS_PER_MESSAGE + estimate_tokens(message.text + calls + reasoning)

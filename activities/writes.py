@@ -1,0 +1,162 @@
+"""Carries out one write: ledger row, effect, result, in that order."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection
+
+from handrail.activities import change_sets, ledger_rows
+from handrail.activities.invoking import Invocation, Returned, context_for, todays_tool
+from handrail.activities.session import Session
+from handrail.engine import events as ev
+from handrail.engine.keys import key_of
+from handrail.engine.policy import cancelled
+from handrail.engine.requests import describe
+from handrail.engine.state import PendingCall
+from handrail.errors import NotPerformed, Refused
+from handrail.store import blobs, ledger
+from handrail.store.ledger import UNSETTLED, Effect, EffectState
+from handrail.text import from_json
+
+
+async def write(session: Session, call: PendingCall) -> None:
+    await ledger_rows.take_their_word(session, call)
+    doubt = call.doubt
+    # Only an idempotent tool comes here with an attempt that may have happened.
+    repeating = doubt.of.attempt if doubt and doubt.happened is None else None
+    row = await ledger_rows.holder(session, call)
+    if row and not (row.state in UNSETTLED and row.attempt == repeating):
+        return await ledger_rows.defer_to(session, call, row)
+    try:
+        tool = todays_tool(session, call)
+        function, arguments = await _target(session, call, tool.handler, tool.undo)
+    except Refused as error:
+        if row:
+            return await ledger_rows.defer_to(session, call, row)
+        return session.finish(call, "refused", str(error))
+    if not row and (changed := await change_sets.moved(session, session.state.calls)):
+        return session.record(ev.PreviewChanged(call=changed.id))
+
+    session.services.at_point("before_ledger", call.tool)
+    entered = await session.transact(
+        lambda db: ledger.enter(db, _row(session, call, tool.seconds), repeating=repeating),
+        despite_cancel=call.undo is not None,
+    )
+    if entered is None:  # Another run was first. The next step reads what it left.
+        return None
+    attempt = _Attempt(session, call, entered, follows_doubt=repeating is not None)
+    await _to_the_end(asyncio.create_task(attempt.run(function, arguments)))
+    session.services.at_point("before_report", call.tool)
+    row = await ledger_rows.row_of(session, call)
+    if row and row.run_id == session.state.id:
+        return await ledger_rows.defer_to(session, call, row)
+    # It was not performed, and another run has since taken the business key.
+    return await ledger_rows.conclude(session, call, "not_performed", attempt.text)
+
+
+async def _target(
+    session: Session,
+    call: PendingCall,
+    handler: Callable[..., Any],
+    undo: Callable[..., Any] | None,
+) -> tuple[Callable[..., Any], list[Any]]:
+    if not call.undo:
+        return handler, [call.arguments]
+    if undo is None:
+        raise Refused(f"{call.tool} has no undo.")
+    original = session.transcript.log.calls[call.undo.undoes].finished
+    assert original
+    result = await session.text_of(original.result)
+    with suppress(ValueError):
+        result = from_json(result)
+    return undo, [call.arguments, result]
+
+
+def _row(session: Session, call: PendingCall, seconds: float) -> Effect:
+    now = time.time()
+    return Effect(
+        key=key_of(session.state, call),
+        run_id=session.state.id,
+        call=call.id,
+        owner=ledger_rows.owner_of(session.state, call),
+        tool=f"undo {call.tool}" if call.undo else call.tool,
+        arguments=call.arguments,
+        approval=call.approval,
+        entered_at=now,
+        deadline=now + seconds,
+    )
+
+
+async def _to_the_end(task: asyncio.Task[None]) -> None:
+    """A write that has been entered is settled first, even when the worker is asked to stop."""
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    task.result()
+
+
+class _Attempt:
+    def __init__(
+        self, session: Session, call: PendingCall, row: Effect, *, follows_doubt: bool
+    ) -> None:
+        self._services = session.services
+        self._ctx = context_for(session, call, row.key)
+        self._row = row
+        self._follows_doubt = follows_doubt
+        self.text = ""
+        session.show(f"{describe(row.tool, row.arguments)}\n")
+
+    async def run(self, function: Callable[..., Any], arguments: list[Any]) -> None:
+        self._services.at_point("before_effect", self._row.tool)
+        left = self._row.deadline - time.time()
+        if left <= 0:  # This worker was frozen, and others may by now take the write for lost.
+            return await self._report(Returned(error=NotPerformed("Its deadline passed first")))
+        invocation = Invocation(function, self._ctx, *arguments)
+        returned = await invocation.within(left)
+        self._services.at_point("after_effect", self._row.tool)
+        overdue = not invocation.task.done()
+        await self._report(returned)
+        if overdue:
+            self._services.in_background(self._report_late(invocation.task))
+        return None
+
+    async def _report_late(self, task: asyncio.Task[Returned]) -> None:
+        await self._report(await task)
+
+    async def _report(self, returned: Returned) -> None:
+        self.text = text = returned.text(self._services.vault)
+        state: EffectState = "unknown" if returned.error else "succeeded"
+        # That a repeat was not performed says nothing of the attempt before it.
+        if returned.declined and not self._follows_doubt:
+            state = "not_performed"
+        content = ev.Content(text=text) if returned.error else blobs.content_of(text)
+
+        def report(db: Connection) -> bool:
+            if content.blob:
+                blobs.put(db, self._row.run_id, text)
+            return ledger.report(db, self._row, state, content, time.time())
+
+        # Not through the session: an attempt that has been superseded must still be heard.
+        if await self._services.store.write(report):
+            await self._services.wake(self._row.run_id)
+
+
+def undo_next(session: Session) -> None:
+    """Begin to undo the latest write that this cancel has not yet tried."""
+    state, transcript = session.state, session.transcript
+    assert state.cancel
+    calls = [c for c in transcript.log.calls.values() if c.id not in transcript.inherited]
+    tried = {call.undoes: call for call in calls if call.undoes}
+    for call in reversed(calls):
+        done = call.finished
+        if done and done.key and done.outcome == "ok" and not call.undoes and call.id not in tried:
+            undo = ev.Call(id=f"{call.id}.undo", tool=call.tool, arguments=call.arguments)
+            return session.record(ev.UndoStarted(call=undo, undoes=call.id, key=done.key))
+    end = cancelled(state.cancel)
+    left = [call.tool for call in tried.values() if call.outcome not in ev.GOOD_OUTCOMES]
+    if left:
+        end = end.model_copy(update={"error": f"{end.error}; not undone: {', '.join(left[:20])}"})
+    return session.record(end)

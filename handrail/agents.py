@@ -1,0 +1,144 @@
+"""Agents, their budgets, and the app that a worker serves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import PydanticUserError, TypeAdapter
+
+from handrail import builtin_tools, limits
+from handrail.engine.terms import Limits
+from handrail.errors import ConfigError, NotFound, choices
+from handrail.tools import NAME, Tool
+from handrail.units import Amount, Duration, parse_amount, parse_count, parse_duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What one run may spend, its children included. None is no limit.
+
+    Args:
+        steps: Model replies.
+        tokens: Input and output, over all calls.
+        cost: In the configured currency. Every model that the run may use needs a price.
+        wall: Time, leaving out the time spent queued or waiting for a person.
+        on_limit: Whether the run fails at a limit, or asks a person for more.
+    """
+
+    steps: int | str | None = 100
+    tokens: int | str | None = None
+    cost: Amount | None = None
+    wall: Duration | None = None
+    on_limit: Literal["fail", "ask"] = "fail"
+
+    def __post_init__(self) -> None:
+        if self.on_limit not in ("fail", "ask"):
+            raise ConfigError(f'on_limit is "fail" or "ask", not {self.on_limit!r}')
+        self.limits(None)
+
+    def limits(self, currency: str | None) -> Limits:
+        return Limits(
+            steps=None if self.steps is None else parse_count(self.steps),
+            tokens=None if self.tokens is None else parse_count(self.tokens),
+            cost=None if self.cost is None else parse_amount(self.cost, currency),
+            wall=None if self.wall is None else parse_duration(self.wall),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    """A prompt, the tools that it may call, and what it may spend.
+
+    Args:
+        model: A name under `[models]` in `handrail.toml`.
+        escalate_to: The model that takes over when `model` is out of its depth.
+        tools: Tools, and other agents, which run as children.
+        output: A type, such as a Pydantic model, that the final answer must be JSON for.
+        description: What a parent is told of this agent.
+    """
+
+    name: str
+    _: KW_ONLY
+    model: str
+    instructions: str = ""
+    tools: Sequence["Tool | Agent"] = ()
+    escalate_to: str | None = None
+    budget: Budget = field(default_factory=Budget)
+    output: Any = None
+    description: str = ""
+
+    def __post_init__(self) -> None:
+        if not NAME.fullmatch(self.name):
+            raise ConfigError(f"agent {self.name!r}: a name is 1 to 64 letters, digits, `_` or `-`")
+        for item in self.tools:
+            if not isinstance(item, Tool | Agent):
+                what = getattr(item, "__name__", repr(item))
+                hint = "Unpack it with `*`" if isinstance(item, list) else "Decorate it with @tool"
+                raise ConfigError(f"agent {self.name!r}: {what} is not a tool. {hint}")
+        names = [tool.name for tool in self._all_tools()]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ConfigError(f"agent {self.name!r} has two tools named {twice!r}")
+        if self.depth > limits.CHILD_DEPTH:
+            raise ConfigError(
+                f"agent {self.name!r}: children nest at most {limits.CHILD_DEPTH} deep"
+            )
+        try:
+            self.output_schema  # noqa: B018
+        except PydanticUserError:
+            raise ConfigError(f"agent {self.name!r}: its output type is not JSON") from None
+
+    @cached_property
+    def toolbox(self) -> dict[str, Tool]:
+        """Every tool that the model may call, the built-in ones included."""
+        return {tool.name: tool for tool in self._all_tools()}
+
+    def _all_tools(self) -> Iterator[Tool]:
+        for item in self.tools:
+            if isinstance(item, Agent):
+                about = item.description or f"Give a goal to the {item.name} agent."
+                yield builtin_tools.delegate(item.name, about)
+            else:
+                yield item
+        yield builtin_tools.ask_human
+        yield builtin_tools.read_more
+        if self.escalate_to:
+            yield builtin_tools.escalate
+
+    @property
+    def children(self) -> list["Agent"]:
+        return [item for item in self.tools if isinstance(item, Agent)]
+
+    @property
+    def depth(self) -> int:
+        return max((child.depth + 1 for child in self.children), default=0)
+
+    @cached_property
+    def output_type(self) -> TypeAdapter[Any] | None:
+        return None if self.output is None else TypeAdapter(self.output)
+
+    @cached_property
+    def output_schema(self) -> dict[str, Any] | None:
+        return self.output_type.json_schema() if self.output_type else None
+
+
+class App:
+    """The agents of one project. `app` in `handrail.toml` names it."""
+
+    def __init__(self, *agents: Agent) -> None:
+        self.agents: dict[str, Agent] = {}
+        for agent in agents:
+            self._add(agent)
+
+    def _add(self, agent: Agent) -> None:
+        if not isinstance(agent, Agent):
+            raise ConfigError(f"App takes agents, as in App(first, second), not {agent!r:.60}")
+        if self.agents.setdefault(agent.name, agent) is not agent:
+            raise ConfigError(f"two agents are named {agent.name!r}")
+        for child in agent.children:
+            self._add(child)
+
+    def agent(self, name: str) -> Agent:
+        if name not in self.agents:
+            raise NotFound(f"No agent {name!r} in the app. {choices(name, self.agents)}")
+        return self.agents[name]

@@ -1,0 +1,52 @@
+"""Every call of a run and what came of it: a view that transcripts, undos and receipts share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from handrail.engine import events as ev
+
+
+@dataclass
+class LoggedCall:
+    id: str
+    tool: str
+    proposed: dict[str, Any]
+    """The arguments as the model gave them."""
+    arguments: dict[str, Any]
+    """The arguments after any edit."""
+    request: str | None = None
+    """The latest approval request that held it."""
+    preview: str = ""
+    child: str | None = None
+    undoes: str | None = None
+    finished: ev.CallFinished | None = None
+
+    @property
+    def outcome(self) -> ev.Outcome | None:
+        return self.finished.outcome if self.finished else None
+
+
+@dataclass
+class CallLog:
+    calls: dict[str, LoggedCall] = field(default_factory=dict)
+
+    def apply(self, event: ev.Event) -> None:
+        match event:
+            case ev.Started() | ev.ModelReplied():
+                for call in event.calls:
+                    self._add(call)
+            case ev.UndoStarted():
+                self._add(event.call).undoes = event.undoes
+            case ev.Requested():
+                for change in event.request.changes:
+                    logged = self.calls[change.call]
+                    logged.arguments, logged.preview = change.arguments, change.preview
+                    logged.request = event.request.id
+            case ev.CallWaiting():
+                self.calls[event.call].child = event.child
+            case ev.CallFinished():
+                self.calls[event.call].finished = event
+
+    def _add(self, call: ev.Call) -> LoggedCall:
+        self.calls[call.id] = LoggedCall(call.id, call.tool, call.arguments, call.arguments)
+        return self.calls[call.id]

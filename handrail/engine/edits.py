@@ -1,0 +1,57 @@
+"""An approver's edit: it changes arguments, and nothing else."""
+
+from typing import Any
+
+from handrail.engine.events import Change, Request
+from handrail.engine.terms import AgentTerms
+from handrail.errors import Refused
+from handrail.schemas import schema_problem
+from handrail.text import one_line
+
+
+def edited(agent: AgentTerms, request: Request, edit: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The new arguments of each call that `edit` changes, by call id. Raises `Refused`.
+
+    An edit is `{"cents": 50}` if one call alone has that argument. Otherwise it names the call,
+    by its tool or its id: `{"refund": {"cents": 50}}`.
+    """
+
+    def names(change: Change) -> set[str]:
+        return {*agent.tools[change.tool].parameters.get("properties", {}), *change.arguments}
+
+    def only(matches: list[Change]) -> Change:
+        if len(matches) > 1:
+            listed = ", ".join(f"{change.call} ({change.tool})" for change in matches)
+            raise Refused(
+                f'The edit fits several calls: {listed}. Name one: {{"{matches[0].call}": {{…}}}}.'
+            )
+        if not matches:
+            listed = "; ".join(f"{c.tool}: {', '.join(sorted(names(c)))}" for c in request.changes)
+            raise Refused(f"An edit can only change the proposed calls' arguments ({listed}).")
+        return matches[0]
+
+    patches: list[tuple[Change, Any]]
+    if owners := [change for change in request.changes if edit.keys() <= names(change)]:
+        patches = [(only(owners), edit)] if edit else []
+    else:
+        patches = [
+            (
+                only([change for change in request.changes if key in (change.call, change.tool)]),
+                patch,
+            )
+            for key, patch in edit.items()
+        ]
+
+    result = {}
+    for change, patch in patches:
+        if not isinstance(patch, dict) or not patch.keys() <= names(change):
+            known = ", ".join(sorted(names(change)))
+            raise Refused(f"An edit of {change.tool} can only change: {known}.")
+        if agent.tools[change.tool].kind == "question":
+            raise Refused("A question cannot be edited.")
+        arguments = change.arguments | patch
+        if problem := schema_problem(agent.tools[change.tool].parameters, arguments):
+            raise Refused(f"The edit does not fit {change.tool}: {one_line(problem, 400)}.")
+        if arguments != change.arguments:
+            result[change.call] = arguments
+    return result

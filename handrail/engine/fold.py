@@ -1,0 +1,354 @@
+"""State as a fold over events: the only code that changes a `State`."""
+
+from collections.abc import Iterable
+
+from handrail.digests import digest
+from handrail.engine import events as ev
+from handrail.engine.chain import BrokenChain, Entry
+from handrail.engine.keys import fingerprint, occurrence
+from handrail.engine.state import Callback, Doubt, Lane, LastWrite, PendingCall, Proposal, State
+from handrail.engine.terms import Spend
+from handrail.text import one_line
+
+_REMEMBERED_REQUESTS = 20
+_REMEMBERED_REFUSALS = 10
+
+
+def fold(entries: Iterable[Entry], state: State | None = None) -> State:
+    """The state after `entries`. A given `state` is carried on in place."""
+    for entry in entries:
+        event = entry.event()
+        if state:
+            apply(state, event, entry.at)
+        elif isinstance(event, ev.Started):
+            state = begin(event, entry.at)
+        else:
+            break
+    if state is None:
+        raise BrokenChain("The record does not begin with the start of a run.")
+    return state
+
+
+def begin(start: ev.Started, at: float) -> State:
+    state = State(
+        start=start,
+        created_at=at,
+        at=at,
+        since=at,
+        limits=start.limits,
+        lane=Lane(routine=start.agent.model),
+        turn=start.origin.turns if start.origin else 0,
+    )
+    if start.calls:
+        state.calls = [_pending(call, in_change_set=True) for call in start.calls]
+        state.verdict = ev.Finished(status="succeeded", output="Every proposal was carried out.")
+    return state
+
+
+def apply(state: State, event: ev.Event, at: float) -> None:
+    state.active_seconds = state.seconds_used(at)
+    state.at = max(state.at, at)
+    state.seq += 1
+    if not isinstance(event, ev.CommandRefused | ev.Steered | ev.Decided | ev.PauseRequested):
+        state.since = at
+    match event:
+        case ev.Admitted():
+            state.admitted, state.delay = True, None
+        case ev.Delayed():
+            state.delay = event.reason
+        case ev.WasReset():
+            _reset(state, event)
+        case ev.Finished():
+            state.end, state.request, state.delay, state.pause = event, None, None, None
+            state.last_error = event.error or state.last_error
+
+        case ev.ModelCalled():
+            state.attempt, state.delay = event, None
+        case ev.ModelAccepted():
+            state.response_id = event.response_id
+        case ev.ModelReplied():
+            _replied(state, event)
+        case ev.ModelFailed():
+            _failed(state, event)
+        case ev.ModelSwitched():
+            _switched(state, event)
+        case ev.Compacted():
+            state.lane.failure, state.lane.for_context = None, False
+
+        case ev.CallWaiting():
+            state.call(event.call).wait, state.last_write = event, None
+        case ev.CallbackIssued():
+            state.callbacks = {h: c for h, c in state.callbacks.items() if c.expires_at > at}
+            state.callbacks[event.handle] = Callback(expires_at=event.expires_at)
+        case ev.PreviewChanged():
+            _void_approvals(state)
+        case ev.OutcomeUnknown():
+            call = state.call(event.call)
+            call.doubt = Doubt(of=event, since=at, count=call.doubt.count + 1 if call.doubt else 1)
+            state.last_error = f"{call.tool}: {event.reason}"
+        case ev.Reconciled():
+            _reconciled(state, event)
+        case ev.UndoStarted():
+            state.calls.append(_pending(event.call, undo=event))
+        case ev.CallFinished():
+            _finished(state, event)
+
+        case ev.Requested():
+            _requested(state, event.request)
+        case ev.Decided():
+            _decided(state, event)
+        case ev.Expired():
+            _decline(state, ev.Problem(outcome="expired", text="Nobody answered in time."))
+        case ev.EditRefused():
+            _edit_refused(state, event)
+        case ev.CancelRequested():
+            state.cancel, state.request, state.pause = event, None, None
+        case ev.PauseRequested():
+            state.pause = one_line(f"paused by {event.actor.name}: {event.reason}".rstrip(": "))
+        case ev.Steered():
+            _steered(state, event)
+        case ev.CallbackReceived():
+            callback = state.callbacks[event.handle]
+            callback.received, callback.value = True, event.value
+        case ev.CommandRefused(harmless=False):
+            _note_refusal(state, event)
+
+
+def _pending(call: ev.Call, **more: object) -> PendingCall:
+    return PendingCall.model_validate(dict(call) | more)
+
+
+def _charge(state: State, spend: Spend, *, estimated: bool) -> None:
+    state.spent += spend
+    state.estimated |= estimated
+    state.attempt = state.response_id = None
+
+
+def _replied(state: State, reply: ev.ModelReplied) -> None:
+    _charge(state, reply.spend, estimated=reply.estimated)
+    state.turn += 1
+    state.longest_reply = max(state.longest_reply, reply.spend.tokens - reply.input_tokens)
+    state.warning = reply.warning or state.warning
+    state.calls = [_pending(call) for call in reply.calls]
+
+    lane = state.lane
+    problem = reply.flaw or next((c.problem.text for c in reply.calls if c.problem), None)
+    calls = digest([(call.tool, call.arguments) for call in reply.calls]) if reply.calls else ""
+    lane.failure, lane.failures = None, 0
+    lane.strikes = lane.strikes + 1 if problem else 0
+    lane.repeats = lane.repeats + 1 if calls and calls == lane.last_calls else 0
+    lane.last_calls = calls
+    lane.recovered = lane.escalated and not lane.strikes and not lane.repeats
+    if problem:
+        state.last_error = one_line(problem, 300)
+    elif not reply.calls:
+        output = reply.output if state.start.agent.output_schema else reply.text
+        state.verdict = ev.Finished(status="succeeded", output=output)
+
+
+def _failed(state: State, failure: ev.ModelFailed) -> None:
+    _charge(state, failure.spend, estimated=failure.spend.tokens > 0)
+    if failure.kind == "lost":
+        return
+    lane = state.lane
+    if not lane.failure or lane.failure.kind != failure.kind:
+        lane.failing_since = state.at
+    state.since = lane.failing_since
+    lane.failure = failure
+    lane.failures += failure.kind == "transient"
+    state.last_error = f"model {failure.model}: {failure.error}"
+
+
+def _switched(state: State, switch: ev.ModelSwitched) -> None:
+    lane = state.lane
+    lane.failure, lane.failures = None, 0
+    lane.fallback = switch.model if switch.move == "fall_back" else None
+    lane.fallback_since = state.at
+    if switch.move in ("escalate", "step_down"):
+        lane.escalated, lane.for_context = switch.move == "escalate", switch.for_context
+        lane.asked, lane.recovered, lane.strikes, lane.repeats = None, False, 0, 0
+
+
+def _reconciled(state: State, event: ev.Reconciled) -> None:
+    doubt = state.call(event.call).doubt
+    assert doubt
+    if event.happened is None:
+        doubt.tool_said = "cannot tell"
+    elif not event.happened and event.early:
+        doubt.tool_said = "not yet"
+    else:
+        doubt.happened, doubt.by, doubt.result = event.happened, "the tool", event.detail
+
+
+def _finished(state: State, event: ev.CallFinished) -> None:
+    call = state.call(event.call)
+    position = state.calls.index(call)
+    terms = state.start.agent.tools.get(call.tool)
+    if state.request and state.request.call == call.id:
+        state.request = None
+    if event.child_spend:
+        state.spent += event.child_spend.model_copy(update={"seconds": 0})
+        state.active_seconds += event.child_spend.seconds
+    if event.outcome == "proposed":
+        state.proposals.append(Proposal(call=call.id, tool=call.tool, arguments=call.arguments))
+    elif event.outcome in ("ok", "unknown") and terms and not call.undo:
+        if terms.writes:
+            number = occurrence(state, call)
+            state.last_write = LastWrite(fingerprint=fingerprint(call), occurrence=number)
+            state.writes += 1
+        elif terms.kind == "escalate":
+            state.lane.asked = one_line(str(call.arguments.get("reason", "")))
+        elif terms.kind == "callback":
+            state.callbacks.pop(call.arguments["handle"], None)
+    del state.calls[position]
+
+    if event.outcome in ev.GOOD_OUTCOMES:
+        return
+    failure = f"{call.tool} was {event.outcome.replace('_', ' ')}"
+    if event.outcome in ("error", "not_performed"):
+        failure = f"{call.tool} failed"
+        state.last_error = one_line(f"{call.tool}: {event.result.text}", 300)
+    if state.start.calls and state.verdict and not state.verdict.error:
+        state.verdict = ev.Finished(status="failed", error=failure, cause="writes")
+    if call.in_change_set or not _only_looks(state, call):
+        _skip(state, state.calls[position:], f"Not run, because the earlier call to {failure}.")
+
+
+def _only_looks(state: State, call: PendingCall) -> bool:
+    terms = state.start.agent.tools.get(call.tool)
+    return terms is not None and not terms.writes and terms.kind in ("code", "page")
+
+
+def _skip(state: State, later: list[PendingCall], why: str) -> None:
+    """Later calls may rest on the one that failed. Only reads that follow it directly go on."""
+    skipping = False
+    for call in later:
+        if call.wait:  # a child that is already running
+            continue
+        skipping = skipping or call.in_change_set or not _only_looks(state, call)
+        if skipping and not call.problem:
+            call.problem = ev.Problem(outcome="skipped", text=why)
+
+
+def _requested(state: State, request: ev.Request) -> None:
+    state.request, state.editor, state.delay = request, None, None
+    if request.kind != "unknown_outcome":
+        state.last_write = None
+    for change in request.changes:
+        call = state.call(change.call)
+        call.arguments, call.shown, call.in_change_set = change.arguments, change, True
+    if request.kind == "approval":
+        _grant_at_quorum(state, request)
+
+
+def _grant_at_quorum(state: State, request: ev.Request) -> None:
+    state.request = request
+    if len(request.approvers) >= request.quorum:
+        state.request = None
+        for change in request.changes:
+            state.call(change.call).approval = request.id
+
+
+def _decided(state: State, event: ev.Decided) -> None:
+    request = state.request
+    assert request
+    state.decided.setdefault(request.id, []).append(event.fingerprint)
+    state.decided = dict(list(state.decided.items())[-_REMEMBERED_REQUESTS:])
+    if event.verdict == "reject":
+        text = f"Rejected by {event.actor.name}" + (f": {event.reason}" if event.reason else ".")
+        _decline(state, ev.Problem(outcome="rejected", text=text))
+    elif request.kind == "approval" and not event.edits:
+        approvers = (*request.approvers, event.actor)
+        _grant_at_quorum(state, request.model_copy(update={"approvers": approvers}))
+    else:
+        state.request = None
+        _answered(state, request, event)
+    if not state.request:
+        state.since = state.at
+
+
+def _answered(state: State, request: ev.Request, event: ev.Decided) -> None:
+    match request.kind:
+        case "approval":
+            # Other approvers saw other arguments, so only the editor's vote carries over.
+            state.editor = event.actor
+            for call_id, arguments in event.edits.items():
+                state.call(call_id).arguments = arguments
+        case "question":
+            state.call(str(request.call)).answer = event.value
+        case "unknown_outcome":
+            doubt = state.call(str(request.call)).doubt
+            assert doubt
+            doubt.happened, doubt.by = event.value["happened"], event.actor.name
+            doubt.result, doubt.retry = (
+                event.value.get("result", ""),
+                event.value.get("retry", True),
+            )
+        case "budget" if event.limits:
+            state.limits = state.limits.changed(event.limits)
+        case "paused":
+            state.pause = None
+
+
+def _decline(state: State, problem: ev.Problem) -> None:
+    request, state.request = state.request, None
+    assert request
+    if request.kind == "budget":
+        error = f"{request.summary} {problem.text}"
+        state.verdict = ev.Finished(status="failed", error=error, cause="budget")
+    for call in state.calls:
+        if call.id == request.call or any(call.id == change.call for change in request.changes):
+            call.problem = problem
+
+
+def _edit_refused(state: State, event: ev.EditRefused) -> None:
+    assert state.editor
+    _note_refusal(state, ev.CommandRefused(actor=state.editor, verb="approve", reason=event.reason))
+    state.editor = None
+    for call in state.calls:
+        if call.shown:
+            call.arguments = call.shown.arguments
+
+
+def _note_refusal(state: State, refusal: ev.CommandRefused) -> None:
+    state.refusals = [*state.refusals, refusal][-_REMEMBERED_REFUSALS:]
+
+
+def _void_approvals(state: State) -> None:
+    state.editor = None
+    for call in state.calls:
+        call.approval = None
+
+
+def _reset(state: State, event: ev.WasReset) -> None:
+    done = "; ".join(event.effects) or "nothing"
+    state.branch, state.request = event.execution, None
+    state.pause = f"paused after a reset in Temporal. Already done: {done}"
+    _void_approvals(state)
+
+
+def _steered(state: State, event: ev.Steered) -> None:
+    if isinstance(event, ev.Resumed):
+        state.pause, state.since = None, state.at
+        if state.request and state.request.kind == "paused":
+            state.request = None
+        if state.end:
+            _reopen(state)
+    if event.model:
+        state.lane = Lane(routine=event.model)
+    if event.message and state.verdict and not state.start.calls:
+        state.verdict = None
+    if event.limits:
+        state.limits = state.limits.changed(event.limits)
+        if state.request and state.request.kind == "budget":
+            state.request = None
+
+
+def _reopen(state: State) -> None:
+    state.end = state.cancel = None
+    state.admitted = False
+    state.lane = Lane(routine=state.lane.routine)
+    state.calls = [call for call in state.calls if not call.undo]
+    if state.verdict and state.verdict.status == "failed" and not state.start.calls:
+        state.verdict = None
+    _void_approvals(state)

@@ -1,0 +1,43 @@
+"""Idempotency keys. Receivers store them, so their derivation is versioned and never changes."""
+
+from handrail.digests import digest
+from handrail.engine.state import PendingCall, State
+from handrail.engine.terms import ToolTerms
+
+_VERSION = "hr1"
+
+
+def fingerprint(call: PendingCall) -> str:
+    return digest(call.tool, call.arguments)
+
+
+def occurrence(state: State, call: PendingCall) -> int:
+    """Identical calls with the same occurrence are one write."""
+    terms, last = state.terms(call), state.last_write
+    if terms.dedupe and terms.effect == "irreversible":
+        return 0
+    if terms.dedupe and last and last.fingerprint == fingerprint(call):
+        return last.occurrence
+    return state.writes + 1
+
+
+def key_of(state: State, call: PendingCall) -> str:
+    if call.doubt:
+        return call.doubt.of.key
+    if call.undo:
+        return _key("undo", call.undo.key, state.id, call.undo.undoes)
+    terms, tenant = state.terms(call), state.start.acting_tenant
+    if terms.once_per:
+        # Values, not the filled-in template: "{a}{b}" must tell ("1", "23") from ("12", "3").
+        values = {name: call.arguments.get(name) for name in terms.once_per}
+        return _key("business", tenant, call.tool, values)
+    return _key("call", tenant, call.tool, state.id, call.arguments, occurrence(state, call))
+
+
+def key_is_fixed(terms: ToolTerms) -> bool:
+    """Whether a call's key is known before the calls ahead of it have run."""
+    return bool(terms.once_per) or (terms.dedupe and terms.effect == "irreversible")
+
+
+def _key(*parts: object) -> str:
+    return f"{_VERSION}-{digest(*parts)[:40]}"

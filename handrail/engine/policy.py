@@ -1,0 +1,259 @@
+"""What a run does next, as a pure function of its state and the time."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from handrail import limits
+from handrail.engine import budgets, forms, lanes, requests
+from handrail.engine import events as ev
+from handrail.engine.state import Doubt, PendingCall, State
+from handrail.text import to_json
+
+
+@dataclass(frozen=True)
+class Record:
+    """Record an event that follows from the state alone."""
+
+    event: ev.Event
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Wait for a signal, or until a time."""
+
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class Admit:
+    """Take one of the tenant's slots."""
+
+
+@dataclass(frozen=True)
+class Think:
+    """Call the model."""
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Shorten the transcript."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """Run these reads at once."""
+
+    calls: list[PendingCall]
+
+
+@dataclass(frozen=True)
+class Propose:
+    """Record a write without running it."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class AskApproval:
+    """Preview a change set, and open a request for it."""
+
+    calls: list[PendingCall]
+
+
+@dataclass(frozen=True)
+class Write:
+    """Enter a write through the ledger."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class Reconcile:
+    """Ask the tool whether a write happened."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Give a write that will not be tried again its result, from what is known of it."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """Begin, or look in on, a call that the engine carries out itself."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Take the results of children that have ended."""
+
+
+@dataclass(frozen=True)
+class Undo:
+    """Begin to undo the latest write or, if none is left, end as cancelled."""
+
+
+@dataclass(frozen=True)
+class Close:
+    """Nothing is left to do."""
+
+
+Work = (
+    Record
+    | Admit
+    | Think
+    | Compact
+    | Read
+    | Propose
+    | AskApproval
+    | Write
+    | Reconcile
+    | Settle
+    | Builtin
+    | Collect
+    | Undo
+)
+Step = Work | Wait | Close
+
+
+def next_step(state: State, now: float) -> Step:
+    if state.end:
+        return Close()
+    if state.attempt:
+        return Think()  # A worker was lost in mid-call, and that attempt must be settled first.
+    if state.cancel:
+        return _wind_down(state, state.cancel)
+    if request := state.request:
+        if request.expires_at is not None and now >= request.expires_at:
+            return Record(ev.Expired(request=request.id))
+        return Wait(request.expires_at)
+    if state.pause:
+        return Record(requests.paused(state))
+    if not state.admitted:
+        return Admit()
+    if state.verdict and state.verdict.cause == "budget":
+        return Record(state.verdict)
+    if state.calls:
+        return _next_call(state, now)
+    if state.verdict:
+        return Record(state.verdict)
+    return _next_thought(state, now)
+
+
+def finish(call: PendingCall, outcome: ev.Outcome, text: str) -> ev.CallFinished:
+    return ev.CallFinished(call=call.id, outcome=outcome, result=ev.Content(text=text))
+
+
+def cancelled(cancel: ev.CancelRequested) -> ev.Finished:
+    reason = f"cancelled by {cancel.actor.name}: {cancel.reason}".rstrip(": ")
+    return ev.Finished(status="cancelled", error=reason)
+
+
+def _next_thought(state: State, now: float) -> Step:
+    if shortfall := budgets.out_of_time(state, now):
+        return Record(budgets.stop(state, shortfall, now))
+    if event := lanes.next_move(state, now):
+        return Record(event)
+    failure = state.lane.failure
+    if failure and failure.kind == "overflow":
+        return Compact()
+    if failure and failure.retry_at and now < failure.retry_at:
+        return Wait(budgets.within_wall(state, failure.retry_at, now))
+    return Think()
+
+
+def _next_call(state: State, now: float) -> Step:
+    for call in state.calls:
+        if call.problem:
+            return _give_up(call, call.problem)
+    call = state.calls[0]
+    terms = state.terms(call)
+    if call.doubt and (step := _clear_up(state, call, call.doubt, now)):
+        return step
+    if terms.writes and state.start.autonomy == "draft":
+        return Propose(call)
+    if _awaits_approval(state, call):
+        return AskApproval(list(state.calls))
+    if terms.writes:
+        return Write(call)
+    if terms.kind == "code":
+        return Read(_leading(state, "code"))
+    if terms.kind == "agent":
+        unstarted = [sibling for sibling in _leading(state, "agent") if not sibling.wait]
+        return Builtin(unstarted[0]) if unstarted else Collect()
+    if terms.kind == "question":
+        return Record(_ask(state, call, now))
+    if call.wait and (shortfall := budgets.out_of_time(state, now)):
+        return Record(budgets.stop(state, shortfall, now))
+    return Builtin(call)
+
+
+def _give_up(call: PendingCall, problem: ev.Problem) -> Step:
+    # A write that was entered before has a ledger row, which must not be left unsettled.
+    return Settle(call) if call.doubt else Record(finish(call, problem.outcome, problem.text))
+
+
+def _awaits_approval(state: State, call: PendingCall) -> bool:
+    set_writes = call.in_change_set and any(state.terms(each).writes for each in state.calls)
+    gated = set_writes or state.terms(call).needs_approval(call.arguments)
+    return gated and not call.approval and not call.wait
+
+
+def _leading(state: State, kind: str) -> list[PendingCall]:
+    """The first calls, for as long as they may run side by side."""
+
+    def belongs(call: PendingCall) -> bool:
+        return state.terms(call).kind == kind and not state.terms(call).writes
+
+    return list(takewhile(belongs, state.calls))
+
+
+def _ask(state: State, call: PendingCall, now: float) -> ev.Event:
+    if call.answer is not None:
+        text = call.answer if isinstance(call.answer, str) else to_json(call.answer)
+        return finish(call, "ok", text)
+    return requests.question(state, call, forms.form_of(call.arguments), now)
+
+
+def _clear_up(state: State, call: PendingCall, doubt: Doubt, now: float) -> Step | None:
+    """The next step for an unknown outcome, or None once the write may be entered again."""
+    may_try_again = doubt.count < limits.WRITE_ATTEMPTS
+    if doubt.happened:
+        return Settle(call)
+    if doubt.happened is False:
+        # The worker that was lost may only be slow, and has until its deadline.
+        if now < doubt.of.deadline:
+            return Wait(doubt.of.deadline)
+        return None if doubt.retry and may_try_again else Settle(call)
+    if doubt.of.repeatable and may_try_again:
+        again_at = doubt.since + doubt.count - 1
+        return Wait(again_at) if now < again_at else None
+    if doubt.of.reconcilable and doubt.tool_said != "cannot tell":
+        early = doubt.tool_said == "not yet" and now < doubt.of.deadline
+        return Wait(doubt.of.deadline) if early else Reconcile(call)
+    return Record(
+        ev.Requested(request=requests.unknown_outcome(call.tool, call.arguments, doubt.of))
+    )
+
+
+def _wind_down(state: State, cancel: ev.CancelRequested) -> Step:
+    if state.children:
+        return Collect()
+    if not state.calls:
+        return Undo() if cancel.undo else Record(cancelled(cancel))
+    call = state.calls[0]
+    if doubt := call.doubt:
+        unasked = doubt.of.reconcilable and doubt.tool_said == "nothing" and doubt.happened is None
+        return Reconcile(call) if unasked and not call.undo else Settle(call)
+    if call.problem:
+        return _give_up(call, call.problem)
+    if call.undo:
+        return Write(call)
+    if state.terms(call).writes:
+        return Settle(call)
+    return Record(finish(call, "skipped", "Not run, because the run was cancelled."))

@@ -1,0 +1,56 @@
+"""What passes between clients, the workflow and its activities, and so stays in histories."""
+
+from typing import Literal
+
+from handrail.engine.chain import Entry, Head
+from handrail.engine.state import State
+from handrail.engine.terms import Autonomy, Value
+
+WORKFLOW = "HandrailRun"
+ADVANCE, WRITE, ENROL, FLAG_CANCEL = "advance", "write", "enrol", "flag_cancel"
+WAKE = "wake"
+STATUS_QUERY = "status"
+
+
+class Order(Value):
+    """What a schedule asks for. Each firing pins the agent as it is on that day."""
+
+    schedule: str
+    agent: str
+    goal: str
+    tenant: str
+    autonomy: Autonomy | None = None
+    by: str
+
+
+class Launch(Value):
+    """The workflow's input: a new run's first entry, or where an earlier execution left off."""
+
+    state: State | None = None
+    head: Head = Head()
+    entries: tuple[Entry, ...] = ()
+    lost_after: float
+    order: Order | None = None
+
+
+class Handoff(Value):
+    """An activity's input: the last head that it returned, and the workflow's entries since."""
+
+    head: Head
+    entries: tuple[Entry, ...] = ()
+
+
+class Next(Value):
+    do: Literal["advance", "write", "wait", "close"]
+    summary: str = ""
+    seconds: float | None = None
+    """How long to wait if no signal comes. None is for ever."""
+
+
+class Progress(Value):
+    """An activity's result: the entries that it added, and what the workflow does next."""
+
+    head: Head
+    entries: tuple[Entry, ...] = ()
+    next: Next
+    child: Launch | None = None

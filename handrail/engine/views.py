@@ -1,0 +1,179 @@
+"""A run as users see it: in the store's row, in queries and in JSON."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, Literal, get_args
+
+from handrail.engine import events as ev
+from handrail.engine.state import Proposal, State
+from handrail.engine.terms import Autonomy, Limits, Value
+from handrail.text import one_line
+
+Status = Literal["queued", "running", "waiting_human", "succeeded", "failed", "cancelled"]
+WaitingFor = Literal[
+    "worker", "slot", "human", "model", "retry", "budget", "write", "wait", "child"
+]
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+OPEN: tuple[Status, ...] = ("queued", "running", "waiting_human")
+
+_POLL_AFTER_MS = {None: 1000, "worker": 1000, "budget": 1000, "model": 2000, "retry": 2000}
+_SLOW_POLL_MS = 5000
+
+
+class OpenRequest(Value):
+    id: str
+    kind: ev.RequestKind
+    summary: str
+    answer_schema: dict[str, Any]
+    opened_at: datetime
+    expires_at: datetime | None = None
+    changes: tuple[ev.Change, ...] = ()
+    quorum: int = 1
+    approvers: tuple[ev.Actor, ...] = ()
+    top_up: Limits | None = None
+
+
+class Refusal(Value):
+    verb: str
+    by: str
+    reason: str
+
+
+class Run(Value):
+    id: str
+    agent: str
+    tenant: str
+    goal: str
+    status: Status
+    status_text: str
+    waiting_for: WaitingFor | None
+    since: datetime
+    """When the run last moved on, or began to wait."""
+    poll_after_ms: int | None
+    """When to ask again. None once the run has ended."""
+    autonomy: Autonomy
+    model: str
+    steps: int
+    tokens: int
+    cost: Decimal
+    currency: str
+    seconds: float
+    estimated: bool
+    limits: Limits
+    requests: tuple[OpenRequest, ...]
+    proposals: tuple[Proposal, ...]
+    refusals: tuple[Refusal, ...]
+    output: Any
+    last_error: str | None
+    warning: str | None
+    started_by: str
+    origin: ev.Origin | None
+    children: tuple[str, ...]
+    """The children that it is waiting for."""
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in OPEN
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def view(state: State) -> Run:
+    start = state.start
+    status, waiting_for, text = standing(state)
+    return Run(
+        id=state.id,
+        agent=start.agent.name,
+        tenant=start.tenant,
+        goal=start.goal,
+        status=status,
+        status_text=text,
+        waiting_for=waiting_for,
+        since=moment(state.since),
+        poll_after_ms=poll_after_ms(status, waiting_for),
+        autonomy=start.autonomy,
+        model=state.model,
+        steps=state.spent.steps,
+        tokens=state.spent.tokens,
+        cost=state.spent.cost,
+        currency=start.currency,
+        seconds=round(state.active_seconds, 3),
+        estimated=state.estimated,
+        limits=state.limits,
+        requests=(open_request(state.request, state.since),) if state.request else (),
+        proposals=tuple(state.proposals),
+        refusals=tuple(
+            Refusal(verb=r.verb, by=r.actor.name, reason=r.reason) for r in state.refusals
+        ),
+        output=state.end.output if state.end else None,
+        last_error=state.last_error,
+        warning=state.warning,
+        started_by=start.actor.name,
+        origin=start.origin,
+        children=tuple(state.children),
+        created_at=moment(state.created_at),
+        updated_at=moment(state.at),
+    )
+
+
+def poll_after_ms(status: Status, waiting_for: WaitingFor | None) -> int | None:
+    return _POLL_AFTER_MS.get(waiting_for, _SLOW_POLL_MS) if status in OPEN else None
+
+
+def standing(state: State) -> tuple[Status, WaitingFor | None, str]:
+    """The run's status, what it waits for, and both in words."""
+    if end := state.end:
+        drafted = f"done; {len(state.proposals)} proposed, not run" if state.proposals else "done"
+        return end.status, None, one_line(end.error or drafted, 300)
+    if request := state.request:
+        return "waiting_human", "human", one_line(_asking(request), 300)
+    if not state.admitted and not state.cancel:
+        return ("queued", "slot", state.delay) if state.delay else ("queued", "worker", _UNSTARTED)
+    waiting_for, text = _occupation(state)
+    return "running", waiting_for, one_line(text, 300)
+
+
+_UNSTARTED = "waiting for a worker"
+
+
+def _asking(request: ev.Request) -> str:
+    if request.kind == "paused":
+        return request.summary
+    votes = f" ({len(request.approvers)} of {request.quorum})" if request.quorum > 1 else ""
+    return f"{request.kind.replace('_', ' ')} {request.id}{votes}: {request.summary[:400]}"
+
+
+def _occupation(state: State) -> tuple[WaitingFor | None, str]:
+    if state.cancel:
+        return None, f"being cancelled by {state.cancel.actor.name}"
+    if state.delay:
+        return "budget", state.delay
+    if count := len(state.children):
+        return "child", f"waiting for {count} child run{'s' * (count > 1)}"
+    if state.calls and (call := state.calls[0]).wait:
+        return "wait", call.wait.text
+    if state.calls and (doubt := state.calls[0].doubt):
+        until = _clock(doubt.of.deadline)
+        return "write", f"making sure of {state.calls[0].tool}, whose attempt has until {until}"
+    failure = state.lane.failure
+    if failure and failure.retry_at:
+        if failure.kind == "loading":
+            return "model", f"model {failure.model} is loading"
+        if failure.kind == "unreachable":
+            return "model", f"waiting for model {failure.model}: {failure.error}"
+        which = f"retry {state.lane.failures} of {failure.retries} at {_clock(failure.retry_at)}"
+        return "retry", f"{which}: model {failure.model}: {failure.error}"
+    return None, "working"
+
+
+def _clock(seconds: float) -> str:
+    return f"{moment(seconds):%H:%M:%S} UTC"
+
+
+def open_request(request: ev.Request, since: float) -> OpenRequest:
+    return OpenRequest.model_validate(dict(request) | {"opened_at": since})

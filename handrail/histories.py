@@ -1,0 +1,147 @@
+"""Reads a run's events back out of Temporal's histories."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.json_format import ParseError
+from pydantic import ValidationError
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.history.v1 import History, HistoryEvent
+from temporalio.client import Client, WorkflowHistory
+from temporalio.service import RPCError, RPCStatusCode
+
+from handrail.digests import digest
+from handrail.engine import protocol
+from handrail.engine.chain import BrokenChain, Entry, Head, Link, ancestry, extend
+from handrail.engine.events import Finished
+from handrail.engine.fold import fold
+from handrail.engine.protocol import Handoff, Launch, Progress
+from handrail.engine.state import State
+from handrail.errors import ConfigError
+from handrail.text import decode_file, one_line
+
+_ABRUPT_ENDS = {
+    "workflow_execution_terminated_event_attributes": "terminated in Temporal",
+    "workflow_execution_timed_out_event_attributes": "timed out in Temporal",
+    "workflow_execution_failed_event_attributes": "failed in Temporal",
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one execution's history holds of a run."""
+
+    links: dict[str, Link]
+    head: Head
+    state: State | None
+    """None for a schedule's firing that never became a run."""
+    unfinished: str | None
+    """The activity that was under way when the execution was cut off."""
+
+
+def read(history: WorkflowHistory) -> Recording:
+    """Raises `BrokenChain` if the history is not that of a Handrail run."""
+    try:
+        return _read(history)
+    except (ValidationError, IndexError, KeyError) as error:
+        raise BrokenChain(
+            f"This is not the history of a Handrail run ({type(error).__name__})."
+        ) from None
+
+
+def _read(history: WorkflowHistory) -> Recording:
+    links: dict[str, Link] = {}
+
+    def add(base: Head, entries: tuple[Entry, ...]) -> Head:
+        added = extend(base, entries)
+        links.update((link.hash, link) for link in added)
+        return added[-1].head if added else base
+
+    launch = Launch.model_validate_json(
+        _data(history.events[0].workflow_execution_started_event_attributes.input)
+    )
+    head, running = add(launch.head, launch.entries), None
+    for event in history.events:
+        if event.HasField("activity_task_scheduled_event_attributes"):
+            scheduled = event.activity_task_scheduled_event_attributes
+            running = scheduled.activity_type.name
+            if running != protocol.ENROL:
+                handoff = Handoff.model_validate_json(_data(scheduled.input))
+                head = add(handoff.head, handoff.entries)
+        elif event.HasField("activity_task_completed_event_attributes"):
+            result = _data(event.activity_task_completed_event_attributes.result)
+            if running == protocol.ENROL:
+                head = add(Head(), Launch.model_validate_json(result).entries)
+            else:
+                progress = Progress.model_validate_json(result)
+                if (head := add(head, progress.entries)) != progress.head:
+                    raise BrokenChain(f"History event {event.event_id} does not match its hash.")
+            running = None
+
+    entries = [link.entry for link in ancestry(links, head.hash)]
+    state = fold(entries, launch.state) if entries or launch.state else None
+    if state and not state.end and (ending := _abrupt_end(history.events[-1], head)):
+        return Recording(links, add(head, (ending,)), fold([ending], state), running)
+    return Recording(links, head, state, None)
+
+
+def _data(payloads: Payloads) -> bytes:
+    return payloads.payloads[0].data
+
+
+def _abrupt_end(last: HistoryEvent, head: Head) -> Entry | None:
+    """The closing event of a run that could not record its own. Everyone derives the same one."""
+    how = _ABRUPT_ENDS.get(last.WhichOneof("attributes") or "")
+    if how is None:
+        return None
+    terminated = last.workflow_execution_terminated_event_attributes
+    by = f" by {terminated.identity}" if terminated.identity else ""
+    why = terminated.reason or last.workflow_execution_failed_event_attributes.failure.message
+    end = Finished(
+        status="failed", error=one_line(f"{how}{by}: {why}".rstrip(": "), 600), cause="terminated"
+    )
+    at = last.event_time.ToMilliseconds() / 1000
+    return Entry.of(end, at=at, salt=digest(head.hash, at)[:32])
+
+
+async def fetch(temporal: Client, run_id: str, execution: str | None) -> WorkflowHistory | None:
+    """None if Temporal no longer has it."""
+    try:
+        return await temporal.get_workflow_handle(run_id, run_id=execution).fetch_history()
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return None
+
+
+async def latest_execution(temporal: Client, run_id: str) -> str | None:
+    try:
+        return (await temporal.get_workflow_handle(run_id).describe()).run_id
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return None
+
+
+def to_bytes(history: WorkflowHistory) -> bytes:
+    return History(events=history.events).SerializeToString()
+
+
+def from_bytes(run_id: str, data: bytes) -> WorkflowHistory:
+    return WorkflowHistory(run_id, History.FromString(data).events)
+
+
+def from_file(path: Path) -> WorkflowHistory:
+    """A history as the Temporal UI, its CLI or `handrail replay --save` writes it."""
+    try:
+        data = json.loads(decode_file(path.read_bytes(), str(path)))
+        history = WorkflowHistory.from_json(path.stem, data.get("history", data))
+        started = history.events[0].workflow_execution_started_event_attributes
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, TypeError, AttributeError, IndexError, KeyError, ParseError) as error:
+        raise ConfigError(f"{path} is not a Temporal history: {one_line(str(error))}.") from None
+    if started.workflow_type.name != protocol.WORKFLOW:
+        raise ConfigError(f"{path} is not the history of a Handrail run.")
+    return WorkflowHistory(started.workflow_id or path.stem, history.events)

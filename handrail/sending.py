@@ -1,0 +1,128 @@
+"""Sends a command as a signal, and reads its verdict from the store."""
+
+import asyncio
+import secrets
+import time
+from typing import Any, Literal
+
+from temporalio.client import Client as Temporal
+from temporalio.service import RPCError, RPCStatusCode
+
+from handrail.config import Config
+from handrail.engine import events as ev
+from handrail.engine.commands import Command, parse
+from handrail.engine.decisions import judge
+from handrail.engine.protocol import Launch
+from handrail.engine.requests import unknown_outcome
+from handrail.engine.views import Run
+from handrail.errors import Refused
+from handrail.results import Verdict
+from handrail.starting import ensure_started, start_workflow, stored_position, stored_state
+from handrail.store import Store, journal, ledger, runs
+
+_POLL_SECONDS = 0.03
+
+
+async def send(
+    temporal: Temporal,
+    config: Config,
+    store: Store,
+    run: Run,
+    verb: str,
+    payload: dict[str, Any],
+    *,
+    patience: float,
+) -> Verdict:
+    """Raises `Refused`. There is never a second way of sending, as the first may yet arrive."""
+    payload = payload | {"command": secrets.token_hex(8)}
+    command = parse(verb, [payload])
+    after = (await store.read(journal.head_of, run.id)).seq
+
+    async def as_things_stand() -> ev.Commanded:
+        return judge(await store.read(stored_state, run.id), verb, [payload], time.time())
+
+    if run.ended:
+        if isinstance(verdict := await as_things_stand(), ev.CommandRefused):
+            return await _conclude(store, run, verdict)
+        await _reopen(temporal, config, store, run, payload)
+        delivered = True
+    else:
+        await ensure_started(temporal, config, store, run.id)
+        delivered = await _signal(temporal, run.id, verb, payload)
+    if delivered and verb == "cancel":
+        # The workflow sets this flag too, but a worker that comes back may begin a write first.
+        fields = command.model_dump(include={"command", "reason", "undo"})
+        await store.write(
+            journal.flag_cancel, run.id, ev.CancelRequested(actor=command.actor, **fields)
+        )
+
+    deadline = time.monotonic() + patience
+    while True:
+        ended = (await store.read(runs.get, run.id)).ended and not run.ended
+        if found := await store.read(journal.verdict, run.id, str(command.command), after):
+            return await _conclude(store, run, found)
+        if ended and isinstance(verdict := await as_things_stand(), ev.CommandRefused):
+            return await _conclude(store, run, verdict)
+        if not delivered:
+            raise Refused("The run's workflow has just closed. Look at it again in a moment.")
+        if time.monotonic() >= deadline:
+            return _queued(await store.read(runs.get, run.id), await as_things_stand())
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _signal(temporal: Temporal, run_id: str, verb: str, payload: dict[str, Any]) -> bool:
+    try:
+        await temporal.get_workflow_handle(run_id).signal(verb, payload)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return False
+    return True
+
+
+async def _reopen(
+    temporal: Temporal, config: Config, store: Store, run: Run, payload: dict[str, Any]
+) -> None:
+    """A new execution under the same id, from the store's record, with `resume` in its inbox."""
+    state, head = await store.read(stored_position, run.id)
+    launch = Launch(state=state, head=head, lost_after=config.lost_after)
+    await start_workflow(
+        temporal, config, launch, state, start_signal="resume", start_signal_args=[payload]
+    )
+
+
+async def _conclude(store: Store, run: Run, event: ev.Event) -> Verdict:
+    status: Literal["accepted", "unchanged"] = "accepted"
+    text = "accepted"
+    if isinstance(event, ev.CommandRefused):
+        if not event.harmless:
+            raise Refused(event.reason)
+        status, text = "unchanged", event.reason
+    return Verdict(status=status, text=text, run=await store.read(runs.get, run.id))
+
+
+def _queued(run: Run, forecast: ev.Commanded) -> Verdict:
+    text = "queued: it takes effect, once, when a worker next takes the run up."
+    if isinstance(forecast, ev.CommandRefused) and not forecast.harmless:
+        text = f"queued, but as things stand it will be refused: {forecast.reason}"
+    return Verdict(status="queued", text=text, run=run)
+
+
+async def resolve_closed(store: Store, run: Run, command: Command) -> Verdict | None:
+    """Settle an unknown outcome of a closed run in the ledger. None if it has no such request."""
+    for row in await store.read(ledger.of_run, run.id):
+        if unknown_outcome(row.tool, row.arguments, row.doubt()).id != command.request.strip():
+            continue
+        happened, by = bool(command.happened), command.actor.name
+        said = f"According to {by}, it {'happened' if happened else 'did not happen'}."
+        result = ev.Content(text=command.result or said)
+        now = await store.write(
+            ledger.resolve, row.key, row.attempt, happened=happened, by=by, result=result
+        )
+        if now is None or (now.state != "not_performed") != happened:
+            raise Refused(f"Request {command.request} was already settled otherwise.")
+        run = await store.read(runs.get, run.id)
+        if row.state in ledger.UNSETTLED:
+            return Verdict(status="accepted", text="accepted", run=run)
+        return Verdict(status="unchanged", text="It was already settled in that way.", run=run)
+    return None

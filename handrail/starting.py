@@ -1,0 +1,65 @@
+"""Starts runs: first the row, then the workflow, so that a handle always resolves."""
+
+import secrets
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection
+
+from handrail.config import Config
+from handrail.engine.chain import Entry, Head
+from handrail.engine.events import Started
+from handrail.engine.fold import fold
+from handrail.engine.protocol import WORKFLOW, Launch
+from handrail.engine.state import State
+from handrail.engine.views import view
+from handrail.store import Store, journal, runs
+
+if TYPE_CHECKING:
+    from temporalio.client import Client as Temporal
+
+
+def enrol(
+    db: Connection, config: Config, start: Started, *, key: str | None = None, digest: str = ""
+) -> str:
+    """Store a new run's row. Returns its id, or that of the run which already holds `key`."""
+    entry = Entry.of(start, at=time.time(), salt=secrets.token_hex(16))
+    launch = Launch(entries=(entry,), lost_after=config.lost_after)
+    return runs.create(db, view(fold([entry])), launch, key=key, digest=digest)
+
+
+def stored_state(db: Connection, run_id: str) -> State:
+    """The run's state as far as the store has it."""
+    launch = runs.launch_of(db, run_id)
+    return fold(launch.entries if launch else (k.entry for k in journal.committed(db, run_id)))
+
+
+def stored_position(db: Connection, run_id: str) -> tuple[State, Head]:
+    return stored_state(db, run_id), journal.head_of(db, run_id)
+
+
+async def ensure_started(temporal: "Temporal", config: Config, store: Store, run_id: str) -> None:
+    """Start an enrolled run's workflow. Any process may do so, any number of times."""
+    from temporalio.common import WorkflowIDReusePolicy
+    from temporalio.exceptions import WorkflowAlreadyStartedError
+
+    if launch := await store.read(runs.launch_of, run_id):
+        with suppress(WorkflowAlreadyStartedError):
+            await start_workflow(
+                temporal,
+                config,
+                launch,
+                fold(launch.entries),
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+            )
+
+
+async def start_workflow(
+    temporal: "Temporal", config: Config, launch: Launch, state: State, **options: Any
+) -> None:
+    from handrail.search_attributes import start_options
+
+    await temporal.start_workflow(
+        WORKFLOW, launch, task_queue=config.task_queue, **start_options(state), **options
+    )

@@ -1,0 +1,32 @@
+"""Each run's Temporal executions and, once they close, their histories, which outlive retention."""
+
+import zlib
+
+import sqlalchemy as sa
+
+from handrail.store.database import insert_if_absent
+from handrail.store.tables import executions
+
+
+def note_execution(db: sa.Connection, run_id: str, execution: str, seen_at: float) -> None:
+    insert_if_absent(db, executions, [{"run_id": run_id, "id": execution, "seen_at": seen_at}])
+
+
+def keep(db: sa.Connection, run_id: str, execution: str, seen_at: float, history: bytes) -> None:
+    note_execution(db, run_id, execution, seen_at)
+    which = (executions.c.run_id == run_id, executions.c.id == execution)
+    db.execute(executions.update().where(*which).values(history=zlib.compress(history)))
+
+
+def archived(db: sa.Connection, run_id: str) -> dict[str, bool]:
+    """For each execution that a worker has seen, whether its history is kept."""
+    query = sa.select(executions.c.id, executions.c.history.is_not(None))
+    rows = db.execute(query.where(executions.c.run_id == run_id))
+    return {row[0]: bool(row[1]) for row in rows}
+
+
+def histories(db: sa.Connection, run_id: str) -> dict[str, bytes | None]:
+    """Oldest first."""
+    query = sa.select(executions).where(executions.c.run_id == run_id)
+    rows = db.execute(query.order_by(executions.c.seen_at))
+    return {row.id: zlib.decompress(row.history) if row.history else None for row in rows}

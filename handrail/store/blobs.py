@@ -1,0 +1,41 @@
+"""Large texts, by hash. Each run has its own, so that removing one run harms no other."""
+
+import zlib
+
+import sqlalchemy as sa
+
+from handrail import limits
+from handrail.digests import sha256
+from handrail.engine.chain import BrokenChain
+from handrail.engine.events import Content
+from handrail.store.database import insert_if_absent
+from handrail.store.tables import blobs
+from handrail.text import byte_size, to_json
+
+
+def content_of(text: str) -> Content:
+    """How an event refers to `text`. If that is by hash, `put` must store it first."""
+    inline = len(text) <= limits.INLINE_BYTES and byte_size(to_json(text)) <= limits.INLINE_BYTES
+    return Content(text=text) if inline else Content(blob=sha256(text))
+
+
+def put(db: sa.Connection, run_id: str, text: str) -> str:
+    row = {"run_id": run_id, "hash": sha256(text), "data": zlib.compress(text.encode(), 1)}
+    insert_if_absent(db, blobs, [row])
+    return str(row["hash"])
+
+
+def text_of(db: sa.Connection, run_id: str, content: Content) -> str:
+    if content.blob is None:
+        return content.text
+    data = db.scalar(
+        sa.select(blobs.c.data).where(blobs.c.run_id == run_id, blobs.c.hash == content.blob)
+    )
+    if data is None:
+        raise BrokenChain(f"Blob {content.blob} of run {run_id} is missing from the store.")
+    return zlib.decompress(data).decode()
+
+
+def of_run(db: sa.Connection, run_id: str) -> dict[str, str]:
+    rows = db.execute(sa.select(blobs).where(blobs.c.run_id == run_id))
+    return {row.hash: zlib.decompress(row.data).decode() for row in rows}

@@ -1,0 +1,16 @@
+"""Brings everything that follows from a run's state into line with it."""
+
+import sqlalchemy as sa
+
+from handrail.config import Config
+from handrail.engine.views import Run
+from handrail.store import notices, pools, runs
+
+
+def publish(db: sa.Connection, config: Config, run: Run) -> None:
+    runs.update(db, run)
+    if run.ended:
+        pools.abandon(db, run.id)
+    tenant = config.tenants.get(run.tenant)
+    if tenant and tenant.webhook:
+        notices.announce(db, run)

@@ -1,0 +1,176 @@
+"""A run's events, kept as git keeps commits: by hash and parent, with a head that names the run.
+
+An activity stages events past the head before it returns them, so that its retry can go on from
+them. The head moves only to events that Temporal's history holds. Events on a branch that was
+abandoned, by a reset or a lost worker, stay on record.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from handrail.engine.chain import BrokenChain, Entry, Head, Link, ancestry
+from handrail.engine.events import CancelRequested, Commanded, Event
+from handrail.errors import HandrailError
+from handrail.store import archive
+from handrail.store.database import insert_if_absent
+from handrail.store.tables import events, journals
+
+_OF_RUN = journals.c.run_id == sa.bindparam("run")
+_SELECT = sa.select(journals).where(_OF_RUN)
+_UPDATE = journals.update().where(_OF_RUN)
+
+
+class Superseded(HandrailError):
+    """A later attempt has taken the run over."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """One attempt of one activity."""
+
+    run_id: str
+    execution: str
+    activity: str
+    fence: float
+    """When the server scheduled the attempt. Only the latest may write."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    staged: list[Link]
+    """What earlier attempts of the same activity had done."""
+    was_reset: bool
+
+
+def take_over(db: sa.Connection, writer: Writer, base: Head, links: Sequence[Link]) -> Opened:
+    """Make `writer` the run's only writer, and commit what the workflow handed over."""
+    row = _row(db, writer.run_id)
+    if writer.fence < row.fence:
+        raise Superseded(writer.run_id)
+    head = links[-1].head if links else base
+    reset = row.reset
+    if row.execution != writer.execution:
+        archive.note_execution(db, writer.run_id, writer.execution, writer.fence)
+        # Continue-as-new and `resume` go on from where the last execution stopped.
+        known = {base.hash, *(link.hash for link in links)}
+        if row.head not in known and row.tip not in known:
+            reset = writer.execution
+    retried = (row.execution, row.activity) == (writer.execution, writer.activity)
+    staged = chain(db, writer.run_id, row.tip, after=head.seq) if retried else []
+    values = {
+        "execution": writer.execution,
+        "activity": writer.activity,
+        "reset": reset,
+        "tip": staged[-1].hash if staged else head.hash,
+    }
+    _commit(db, writer.run_id, links, head, fence=writer.fence, **values)
+    return Opened(staged, reset == writer.execution)
+
+
+def close(db: sa.Connection, run_id: str, links: Sequence[Link], head: Head) -> None:
+    """Commit the end of a run whose workflow is gone, and shut out any attempt still at work."""
+    _commit(db, run_id, links, head, fence=_row(db, run_id).fence + 0.001)
+
+
+def _commit(
+    db: sa.Connection,
+    run_id: str,
+    links: Sequence[Link],
+    head: Head,
+    *,
+    fence: float,
+    **more: object,
+) -> None:
+    _insert(db, run_id, links)
+    values = {"head": head.hash, "seq": head.seq, "tip": head.hash, "fence": fence, "live": None}
+    if any(link.entry.kind == "resumed" for link in links):
+        more["cancel"] = None
+    db.execute(_UPDATE, {"run": run_id} | values | more)
+
+
+def check(db: sa.Connection, writer: Writer) -> CancelRequested | None:
+    """Raises `Superseded` unless `writer` may still write. Returns the cancel flag."""
+    row = _row(db, writer.run_id)
+    if row.fence != writer.fence:
+        raise Superseded(writer.run_id)
+    return CancelRequested.model_validate_json(row.cancel) if row.cancel else None
+
+
+def stage(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:
+    if links:
+        _insert(db, run_id, links)
+        db.execute(_UPDATE, {"run": run_id, "tip": links[-1].hash})
+
+
+def flag_cancel(db: sa.Connection, run_id: str, cancel: CancelRequested) -> None:
+    """Tell the running activity, which no signal can reach."""
+    db.execute(_UPDATE, {"run": run_id, "cancel": cancel.model_dump_json()})
+
+
+def set_live(db: sa.Connection, writer: Writer, text: str) -> None:
+    db.execute(
+        _UPDATE.where(journals.c.fence == writer.fence), {"run": writer.run_id, "live": text}
+    )
+
+
+def live(db: sa.Connection, run_id: str) -> str:
+    return str(_row(db, run_id).live or "")
+
+
+def head_of(db: sa.Connection, run_id: str) -> Head:
+    row = _row(db, run_id)
+    return Head(seq=row.seq, hash=row.head)
+
+
+def committed(db: sa.Connection, run_id: str, *, after: int = 0) -> list[Link]:
+    return chain(db, run_id, head_of(db, run_id).hash, after=after)
+
+
+def chain(db: sa.Connection, run_id: str, head: str, *, after: int = 0) -> list[Link]:
+    return ancestry(every_link(db, run_id, after=after), head)
+
+
+def every_link(db: sa.Connection, run_id: str, *, after: int = 0) -> dict[str, Link]:
+    """By hash, staged and abandoned ones included."""
+    rows = db.execute(sa.select(events).where(events.c.run_id == run_id, events.c.seq > after))
+    return {row.hash: _link(row) for row in rows}
+
+
+def verdict(db: sa.Connection, run_id: str, command: str, after: int) -> Event | None:
+    """What came of the command with this id, if anything has yet."""
+    sent = (events.c.run_id == run_id, events.c.seq > after, events.c.command == command)
+    row = db.execute(sa.select(events).where(*sent).order_by(events.c.seq)).first()
+    return _link(row).entry.event() if row else None
+
+
+def _row(db: sa.Connection, run_id: str) -> Any:
+    row = db.execute(_SELECT, {"run": run_id}).first()
+    if row is None:
+        raise BrokenChain(
+            f"Run {run_id} is not in this store. Clients and workers on one task queue "
+            "must share one `store`."
+        )
+    return row
+
+
+def _link(row: Any) -> Link:
+    entry = Entry(v=row.v, at=row.at, kind=row.kind, salt=row.salt, body=row.body)
+    return Link(row.seq, row.parent, row.digest, row.hash, entry)
+
+
+def _insert(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:
+    def command(entry: Entry) -> str | None:
+        from_signal = issubclass(Event.KINDS[entry.kind], Commanded)
+        return json.loads(entry.body).get("command") if from_signal else None
+
+    rows = [
+        dict(link.entry)
+        | {"run_id": run_id, "seq": link.seq, "hash": link.hash, "parent": link.parent}
+        | {"digest": link.digest, "command": command(link.entry)}
+        for link in links
+    ]
+    insert_if_absent(db, events, rows)

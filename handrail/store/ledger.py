@@ -1,0 +1,159 @@
+"""The effect ledger: one row per idempotency key, on disk before its write begins."""
+
+import json
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from handrail.engine.events import Content, OutcomeUnknown
+from handrail.engine.terms import Value
+from handrail.store.tables import effects
+from handrail.text import to_json
+
+EffectState = Literal["in_flight", "unknown", "succeeded", "not_performed", "undone"]
+
+UNSETTLED: tuple[EffectState, ...] = ("in_flight", "unknown")
+WORKER_LOST = "Its worker was lost before it reported back"
+_JSON = ("arguments", "result", "late")
+
+
+class LateResult(Value):
+    """What an attempt reported after it had been given up on."""
+
+    attempt: int
+    at: float
+    state: EffectState
+    result: Content
+    contradicts: bool
+    """Someone had already said otherwise, so the write may have happened twice or never."""
+
+
+class Effect(Value):
+    key: str
+    run_id: str
+    call: str
+    owner: str
+    """The call that entered it, on its branch of the run. Empty once released for a new try."""
+    tool: str
+    arguments: dict[str, Any]
+    approval: str | None
+    state: EffectState = "in_flight"
+    attempt: int = 1
+    entered_at: float
+    deadline: float
+    result: Content = Content()
+    resolved_by: str | None = None
+    late: tuple[LateResult, ...] = ()
+
+    def doubt(self) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            call=self.call,
+            key=self.key,
+            attempt=self.attempt,
+            deadline=self.deadline,
+            reason=self.result.text or WORKER_LOST,
+        )
+
+    def is_free(self, owner: str, now: float) -> bool:
+        """Whether `owner` may enter under this key."""
+        if self.state == "not_performed" and not self.owner:
+            return now >= self.deadline
+        return self.state in ("not_performed", "undone") and self.owner != owner
+
+
+def get(db: sa.Connection, key: str) -> Effect | None:
+    return next(iter(_select(db, effects.c.key == key)), None)
+
+
+def of_run(db: sa.Connection, run_id: str) -> list[Effect]:
+    return _select(db, effects.c.run_id == run_id)
+
+
+def unsettled(db: sa.Connection) -> list[Effect]:
+    return _select(db, effects.c.state.in_(UNSETTLED))
+
+
+def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect | None:
+    """Compare and set. `repeating` is an unsettled attempt that it is safe to run again."""
+    row = get(db, wanted.key)
+    if row is None:
+        db.execute(effects.insert(), _columns(wanted))
+        return wanted
+    repeats = row.state in UNSETTLED and row.attempt == repeating
+    if not repeats and not row.is_free(wanted.owner, wanted.entered_at):
+        return None
+    # `resolved_by` stays, to tell whether an earlier attempt's late result contradicts anyone.
+    same_run = row.run_id == wanted.run_id
+    kept = {"late": row.late, "resolved_by": row.resolved_by} if same_run else {}
+    return _save(db, wanted, attempt=row.attempt + 1, **kept)
+
+
+def report(
+    db: sa.Connection, entered: Effect, state: EffectState, result: Content, now: float
+) -> bool:
+    """Record what an attempt came to. True if that is late, so that its run must be told."""
+    row = get(db, entered.key)
+    assert row
+    current = row.attempt == entered.attempt
+    if current and row.state == "in_flight":
+        _save(db, row, state=state, result=result)
+        return False
+    if state == "unknown":
+        return False
+    if current:
+        contradicts = row.state not in ("unknown", state)
+    else:
+        contradicts = state == "succeeded" and (
+            row.resolved_by is not None or row.run_id != entered.run_id
+        )
+    late = LateResult(
+        attempt=entered.attempt, at=now, state=state, result=result, contradicts=contradicts
+    )
+    # A success is believed over anyone's word, so that it is not repeated.
+    believed = row.state == "unknown" or (row.state, state) == ("not_performed", "succeeded")
+    outcome = {"state": state, "result": result, "owner": entered.owner}
+    _save(db, row, late=(*row.late, late), **(outcome if current and believed else {}))
+    return True
+
+
+def give_up_on(db: sa.Connection, key: str, attempt: int) -> Effect | None:
+    """Stop expecting an attempt to report back. Returns the row as it now stands."""
+    row = get(db, key)
+    if row and row.attempt == attempt and row.state == "in_flight":
+        return _save(db, row, state="unknown")
+    return row
+
+
+def resolve(
+    db: sa.Connection, key: str, attempt: int, *, happened: bool, by: str, result: Content
+) -> Effect | None:
+    """Take someone's word on an unsettled attempt. Returns the row as it now stands."""
+    row = get(db, key)
+    if not row or row.attempt != attempt or row.state not in UNSETTLED:
+        return row
+    if happened:
+        return _save(db, row, state="succeeded", result=result, resolved_by=by)
+    return _save(db, row, state="not_performed", result=result, resolved_by=by, owner="")
+
+
+def mark_undone(db: sa.Connection, key: str) -> None:
+    db.execute(effects.update().where(effects.c.key == key).values(state="undone"))
+
+
+def _select(db: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Effect]:
+    rows = db.execute(sa.select(effects).where(condition).order_by(effects.c.entered_at))
+    return [
+        Effect.model_validate(dict(row) | {name: json.loads(row[name]) for name in _JSON})
+        for row in rows.mappings()
+    ]
+
+
+def _columns(effect: Effect) -> dict[str, Any]:
+    values = effect.model_dump(mode="json")
+    return values | {name: to_json(values[name]) for name in _JSON}
+
+
+def _save(db: sa.Connection, effect: Effect, **changes: Any) -> Effect:
+    effect = effect.model_copy(update=changes)
+    db.execute(effects.update().where(effects.c.key == effect.key), _columns(effect))
+    return effect

@@ -1,0 +1,171 @@
+"""The row per run, which lists and inboxes read with no worker up."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from handrail.engine import requests
+from handrail.engine.protocol import Launch
+from handrail.engine.views import OPEN, Run, open_request
+from handrail.errors import NotFound, Refused
+from handrail.store import ledger
+from handrail.store.tables import effects, journals, runs
+from handrail.text import one_line, to_json
+
+_COLUMNS = (
+    "id",
+    "tenant",
+    "agent",
+    "goal",
+    "status",
+    "status_text",
+    "steps",
+    "tokens",
+    "cost",
+    "last_error",
+)
+_FIXED = ("id", "tenant", "agent", "goal")
+_VIEW = sa.select(*(runs.c[name] for name in _COLUMNS), runs.c.details)
+_UPDATE = runs.update().where(runs.c.id == sa.bindparam("run"))
+
+
+def create(
+    db: sa.Connection, run: Run, launch: Launch, *, key: str | None = None, digest: str = ""
+) -> str:
+    """The id of the new run, or of the one that already holds its id or `key`."""
+    same_key = sa.and_(runs.c.tenant == run.tenant, runs.c.idempotency_key == key)
+    match = same_key if key else runs.c.id == run.id
+    if found := db.execute(sa.select(runs.c.id, runs.c.request_digest).where(match)).first():
+        if found.request_digest != digest:
+            raise Refused(
+                f"The idempotency key {one_line(str(key))!r} already started run {found.id}, "
+                "with another agent, goal or autonomy. Use a new key for a new job."
+            )
+        return str(found.id)
+    is_child = run.origin is not None and run.origin.kind == "child"
+    values = _row(run) | {
+        "created_at": run.created_at.timestamp(),
+        "parent": run.origin.source if run.origin and is_child else None,
+        "idempotency_key": key,
+        "request_digest": digest,
+        "launch": launch.model_dump_json(exclude_defaults=True),
+        "has_slot": False,
+    }
+    db.execute(runs.insert(), values)
+    db.execute(journals.insert(), {"run_id": run.id, "head": "", "seq": 0, "tip": "", "fence": 0})
+    return run.id
+
+
+def update(db: sa.Connection, run: Run) -> None:
+    values = {name: value for name, value in _row(run).items() if name not in _FIXED}
+    values |= {"launch": None} | ({"has_slot": False} if run.ended else {})
+    db.execute(_UPDATE, values | {"run": run.id})
+
+
+def _row(run: Run) -> dict[str, Any]:
+    details = run.model_dump(mode="json")
+    row = {name: details.pop(name) for name in _COLUMNS}
+    return row | {"details": to_json(details), "since": run.since.timestamp()}
+
+
+def _views(db: sa.Connection, query: sa.Select[*tuple[Any, ...]]) -> list[Run]:
+    found = [
+        Run.model_validate(json.loads(row["details"]) | dict(row))
+        for row in db.execute(query).mappings()
+    ]
+    unknown = ledger.unsettled(db) if any(run.ended for run in found) else []
+    return [_with_unknown_outcomes(run, unknown) if run.ended else run for run in found]
+
+
+def _with_unknown_outcomes(run: Run, unknown: Sequence[ledger.Effect]) -> Run:
+    still_open = tuple(
+        open_request(requests.unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
+        for row in unknown
+        if row.run_id == run.id
+    )
+    return run.model_copy(update={"requests": still_open}) if still_open else run
+
+
+def full_id(db: sa.Connection, prefix: str) -> str:
+    """The one run whose id is `prefix`, or begins with it."""
+    prefix = one_line(prefix, 300)
+    query = sa.select(runs.c.id).where(runs.c.id >= prefix, runs.c.id < prefix + "\U0010ffff")
+    found = list(db.scalars(query.order_by(runs.c.id).limit(4))) if prefix else []
+    if not found:
+        raise NotFound(f"There is no run {prefix!r}. `handrail ls` lists the runs.")
+    if len(found) > 1 and found[0] != prefix:
+        raise NotFound(f"{prefix!r} fits several runs ({', '.join(found)}). Give more of the id.")
+    return str(found[0])
+
+
+def get(db: sa.Connection, prefix: str) -> Run:
+    return _views(db, _VIEW.where(runs.c.id == full_id(db, prefix)))[0]
+
+
+def search(
+    db: sa.Connection,
+    *,
+    statuses: Collection[str] = (),
+    tenant: str | None = None,
+    agent: str | None = None,
+    parent: str | None = None,
+    after: float | None = None,
+    before: float | None = None,
+    limit: int | None = None,
+) -> list[Run]:
+    """Newest first."""
+    query = _VIEW.order_by(runs.c.created_at.desc()).limit(limit)
+    if statuses:
+        query = query.where(runs.c.status.in_(statuses))
+    for column, wanted in (("tenant", tenant), ("agent", agent), ("parent", parent)):
+        if wanted is not None:
+            query = query.where(runs.c[column] == wanted)
+    if after is not None:
+        query = query.where(runs.c.created_at >= after)
+    if before is not None:
+        query = query.where(runs.c.created_at <= before)
+    return _views(db, query)
+
+
+def inbox(db: sa.Connection, tenant: str | None) -> list[Run]:
+    """The runs that need a person, the longest wait first."""
+    unsettled = sa.select(effects.c.run_id).where(effects.c.state.in_(ledger.UNSETTLED))
+    query = _VIEW.where((runs.c.status == "waiting_human") | runs.c.id.in_(unsettled))
+    if tenant is not None:
+        query = query.where(runs.c.tenant == tenant)
+    return [run for run in _views(db, query.order_by(runs.c.since)) if run.requests]
+
+
+def launch_of(db: sa.Connection, run_id: str) -> Launch | None:
+    text = db.scalar(sa.select(runs.c.launch).where(runs.c.id == run_id))
+    return Launch.model_validate_json(text) if text else None
+
+
+def never_taken_up(db: sa.Connection, before: float) -> list[str]:
+    waiting = (runs.c.status == "queued", runs.c.launch.is_not(None), runs.c.created_at < before)
+    return list(db.scalars(sa.select(runs.c.id).where(*waiting).order_by(runs.c.created_at)))
+
+
+def take_slot(db: sa.Connection, run_id: str, tenant: str, slots: int) -> bool:
+    """First come, first served. Children ride on their parent's slot."""
+    created_at = db.scalar(sa.select(runs.c.created_at).where(runs.c.id == run_id))
+    ahead = sa.select(sa.func.count()).where(
+        runs.c.status.in_(OPEN),
+        runs.c.tenant == tenant,
+        runs.c.parent.is_(None),
+        runs.c.id != run_id,
+        runs.c.has_slot | (runs.c.status != "queued") | (runs.c.created_at < created_at),
+    )
+    if db.execute(ahead).scalar_one() >= slots:
+        return False
+    db.execute(_UPDATE, {"run": run_id, "has_slot": True})
+    return True
+
+
+def first_in_queue(db: sa.Connection, tenant: str) -> str | None:
+    waiting = (runs.c.status == "queued", runs.c.tenant == tenant, runs.c.parent.is_(None))
+    query = sa.select(runs.c.id).where(*waiting, ~runs.c.has_slot).order_by(runs.c.created_at)
+    first: str | None = db.scalar(query.limit(1))
+    return first

@@ -1,0 +1,142 @@
+"""The schema. A change here needs a migration; a test compares the two."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+
+def _required(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+def _optional(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind)
+
+
+def _key(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True)
+
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    _key("id"),
+    _required("tenant"),
+    _required("agent"),
+    _required("goal"),
+    _required("status"),
+    _required("status_text"),
+    _required("steps", sa.BigInteger),
+    _required("tokens", sa.BigInteger),
+    _required("cost"),
+    _optional("last_error"),
+    _required("details"),  # the rest of the run's view, as JSON
+    _required("created_at", sa.Double),
+    _required("since", sa.Double),
+    _optional("parent"),
+    _optional("idempotency_key"),
+    _optional("request_digest"),
+    _optional("launch"),  # the workflow's input, until a worker has taken the run up
+    _required("has_slot", sa.Boolean),
+    sa.Index("runs_by_key", "tenant", "idempotency_key", unique=True),
+    sa.Index("runs_by_age", "created_at"),
+    sa.Index("runs_by_status", "status", "created_at"),
+    sa.Index("runs_by_parent", "parent"),
+)
+
+journals = sa.Table(
+    "journals",
+    metadata,
+    _key("run_id"),
+    _required("head"),  # the latest event that history has committed
+    _required("seq", sa.Integer),
+    _required("tip"),  # the latest event that an activity has staged
+    _optional("execution"),
+    _optional("activity"),
+    _required("fence", sa.Double),  # only the attempt scheduled at this time may write
+    _optional("reset"),  # the execution that a reset began
+    _optional("cancel"),
+    _optional("live"),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    _key("run_id"),
+    _key("seq", sa.Integer),
+    _key("hash"),
+    _required("parent"),
+    _required("v", sa.Integer),
+    _required("at", sa.Double),
+    _required("kind"),
+    _required("digest"),
+    _required("salt"),
+    _required("body"),
+    _optional("command"),
+)
+
+blobs = sa.Table("blobs", metadata, _key("run_id"), _key("hash"), _required("data", sa.LargeBinary))
+
+effects = sa.Table(
+    "effects",
+    metadata,
+    _key("key"),
+    _required("run_id"),
+    _required("call"),
+    _required("owner"),
+    _required("tool"),
+    _required("arguments"),
+    _optional("approval"),
+    _required("state"),
+    _required("attempt", sa.Integer),
+    _required("entered_at", sa.Double),
+    _required("deadline", sa.Double),
+    _required("result"),
+    _optional("resolved_by"),
+    _required("late"),
+    sa.Index("effects_by_run", "run_id"),
+    sa.Index("effects_by_state", "state"),
+)
+
+pools = sa.Table(
+    "pools",
+    metadata,
+    _key("name"),
+    _required("steps", sa.BigInteger),
+    _required("tokens", sa.BigInteger),
+    _required("nanos", sa.BigInteger),
+)
+
+reservations = sa.Table(
+    "reservations",
+    metadata,
+    _key("run_id"),
+    _key("pool"),
+    _required("steps", sa.BigInteger),
+    _required("tokens", sa.BigInteger),
+    _required("nanos", sa.BigInteger),
+)
+
+executions = sa.Table(
+    "executions",
+    metadata,
+    _key("run_id"),
+    _key("id"),
+    _required("seen_at", sa.Double),
+    _optional("history", sa.LargeBinary),
+)
+
+notices = sa.Table(
+    "notices",
+    metadata,
+    _key("id"),
+    _required("run_id"),
+    _required("tenant"),
+    _required("body"),
+    _required("attempts", sa.Integer),
+    _optional("due_at", sa.Double),  # None once delivered, or given up on
+    _optional("error"),
+    sa.Index("notices_by_due", "due_at"),
+)

@@ -1,0 +1,117 @@
+"""Assembles a worker: the workflow, the activities, the reconciler and the webhooks."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import timedelta
+
+from temporalio.service import RPCError
+from temporalio.worker import Worker
+
+from handrail.activities.definitions import Activities
+from handrail.activities.services import Services, log
+from handrail.agents import App
+from handrail.config import Config
+from handrail.connection import connect, ensure_search_attributes
+from handrail.errors import HandrailError
+from handrail.pinning import check_tenants
+from handrail.store import Store, runs
+from handrail.vault import Vault
+from handrail.workers.reconciler import Reconciler
+from handrail.workers.webhooks import deliver_due
+from handrail.workflows.replay import sandbox
+from handrail.workflows.run import RunWorkflow
+
+_RECONCILE_SECONDS = 2
+_WEBHOOK_SECONDS = 0.5
+_GRACE = timedelta(seconds=3)  # for model calls and reads; an entered write is always waited for
+_LAST_ROUND_SECONDS = 5
+
+
+@asynccontextmanager
+async def running_worker(config: Config, app: App) -> AsyncIterator[Services]:
+    """A worker that serves `app` until the block ends, and then drains."""
+    check_tenants(config, app)
+    async with AsyncExitStack() as held:
+        store = Store(config.store_url)
+        held.push_async_callback(asyncio.to_thread, store.close)
+        await store.read(runs.search, limit=1)
+        temporal = await connect(config)
+        await ensure_search_attributes(temporal)
+        services = Services(
+            config=config, app=app, store=store, temporal=temporal, vault=Vault(config)
+        )
+        held.push_async_callback(services.models.aclose)
+        held.callback(_scrub_logs(services.vault))
+
+        reconciler = Reconciler(services)
+        chores = [
+            (reconciler.run_once, _RECONCILE_SECONDS),
+            (lambda: deliver_due(services), _WEBHOOK_SECONDS),
+        ]
+        held.push_async_callback(_last_round, services, [chore for chore, _ in chores])
+        await held.enter_async_context(_worker(services))
+        for chore, seconds in chores:
+            held.callback(asyncio.create_task(_repeat(services, chore, seconds)).cancel)
+        yield services
+
+
+def _worker(services: Services) -> Worker:
+    return Worker(
+        services.temporal,
+        task_queue=services.config.task_queue,
+        workflows=[RunWorkflow],
+        activities=Activities(services).all(),
+        workflow_runner=sandbox(),
+        max_concurrent_activities=200,
+        max_cached_workflows=400,
+        max_heartbeat_throttle_interval=timedelta(seconds=1),
+        # How long a run's next task waits for the worker that had it, which may be dead.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+        graceful_shutdown_timeout=_GRACE,
+    )
+
+
+async def _repeat(services: Services, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    complaint = None
+    while True:
+        try:
+            await chore()
+            complaint = None
+        except Exception as error:
+            expected = isinstance(error, HandrailError | RPCError)
+            text = services.vault.scrub(str(error) if expected else traceback.format_exc())
+            if text != complaint:
+                log.warning("Background work failed, and will be tried again: %s", text)
+            complaint = text
+        await asyncio.sleep(seconds)
+
+
+async def _last_round(services: Services, chores: list[Callable[[], Awaitable[None]]]) -> None:
+    """An embedded stack may not come back before retention ends, so archive and announce now."""
+    for task in services.stragglers:
+        task.cancel()
+    with suppress(TimeoutError, HandrailError, RPCError):
+        async with asyncio.timeout(_LAST_ROUND_SECONDS):
+            for chore in chores:
+                await chore()
+
+
+def _scrub_logs(vault: Vault) -> Callable[[], None]:
+    """Tools and their libraries log too: httpx, for one, logs each URL. Returns the undoing."""
+    make = logging.getLogRecordFactory()
+
+    def scrubbed(*args: object, **kwargs: object) -> logging.LogRecord:
+        record = make(*args, **kwargs)
+        with suppress(TypeError, ValueError):  # A bad format string is the handler's to report.
+            text = record.getMessage()
+            if record.exc_info and record.exc_info[1]:
+                text += "\n" + "".join(traceback.format_exception(record.exc_info[1]))
+            if (clean := vault.scrub(text)) != text:
+                record.msg, record.args, record.exc_info = clean, None, None
+        return record
+
+    logging.setLogRecordFactory(scrubbed)
+    return lambda: logging.setLogRecordFactory(make)

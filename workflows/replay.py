@@ -1,0 +1,34 @@
+"""Checks that today's workflow code would have made a recorded history."""
+
+from collections.abc import Mapping
+
+from temporalio.client import WorkflowHistory
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from handrail.results import Replayed
+from handrail.text import one_line
+from handrail.workflows.run import RunWorkflow
+
+# These load parts of themselves on first use, which may be inside a workflow task.
+_LAZY_LIBRARIES = ("jsonschema", "referencing", "pydantic_core", "annotated_types", "encodings")
+
+
+def sandbox() -> SandboxedWorkflowRunner:
+    return SandboxedWorkflowRunner(
+        restrictions=SandboxRestrictions.default.with_passthrough_modules(*_LAZY_LIBRARIES)
+    )
+
+
+async def replay(histories: Mapping[str, WorkflowHistory]) -> list[Replayed]:
+    """Replay each history, named by where it came from."""
+    replayer = Replayer(
+        workflows=[RunWorkflow], data_converter=pydantic_data_converter, workflow_runner=sandbox()
+    )
+    results = []
+    for source, history in histories.items():
+        result = await replayer.replay_workflow(history, raise_on_replay_failure=False)
+        error = one_line(str(result.replay_failure), 600) if result.replay_failure else None
+        results.append(Replayed(source=source, events=len(history.events), error=error))
+    return results

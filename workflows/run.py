@@ -1,0 +1,260 @@
+"""The one workflow type. It hands a run to activities, and judges the signals that come between.
+
+Histories of released versions must replay for ever: guard any change to the commands that this
+file issues with `workflow.patched()`.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    CancelledError,
+    WorkflowAlreadyStartedError,
+)
+
+with workflow.unsafe.imports_passed_through():
+    from handrail import search_attributes
+    from handrail.engine import events as ev
+    from handrail.engine import protocol
+    from handrail.engine.chain import Entry
+    from handrail.engine.decisions import judge
+    from handrail.engine.fold import apply, fold
+    from handrail.engine.protocol import Handoff, Launch, Next, Progress
+    from handrail.engine.state import State
+    from handrail.engine.views import Run, view
+    from handrail.workflows import display
+
+RETRIES = RetryPolicy(
+    initial_interval=timedelta(milliseconds=200),
+    maximum_interval=timedelta(seconds=30),
+    maximum_attempts=20,
+)
+LONGEST_ACTIVITY = timedelta(hours=50)  # a preview and a write, each at the longest time-out
+COMMANDS_PER_HANDOFF = 8
+GO_ON = Next(do="advance", summary="go on")
+
+
+@workflow.defn(name=protocol.WORKFLOW)
+class RunWorkflow:
+    def __init__(self) -> None:
+        self.state: State
+        self.inbox: deque[tuple[str, Sequence[Any]]] = deque()
+        self.unsent: list[Entry] = []
+        self.woken = False
+        self.cancelled_in_temporal = False
+
+    @workflow.run
+    async def run(self, launch: Launch) -> Any:
+        working = asyncio.create_task(self.work(launch))
+        while not working.done():
+            try:
+                await asyncio.shield(working)
+            except asyncio.CancelledError:
+                # Temporal's own cancel takes the same orderly path as the signal.
+                self.cancelled_in_temporal = True
+                self.inbox.append(("cancel", []))
+        if successor := working.result():
+            workflow.continue_as_new(successor)
+        return self.outcome()
+
+    async def work(self, launch: Launch) -> Launch | None:
+        """Returns when the run has ended, or with the input to continue as new."""
+        if launch.order:
+            launch = await self.call(protocol.ENROL, launch.order, Launch, launch.lost_after)
+        self.launch, self.head, self.unsent = launch, launch.head, list(launch.entries)
+        self.state = fold(launch.entries, launch.state)
+        step = Next(do="advance", summary="start")
+        while True:
+            self.take_commands()
+            if self.unsent and step.do in ("wait", "close"):
+                step = GO_ON
+            display.publish(self.state)
+            if step.do == "close":
+                return None
+            if step.do == "wait":
+                await self.wait(step.seconds)
+                step = GO_ON
+            elif workflow.info().is_continue_as_new_suggested() and not (self.inbox or self.unsent):
+                return Launch(state=self.state, head=self.head, lost_after=launch.lost_after)
+            else:
+                step = await self.hand_off(step)
+
+    def take_commands(self) -> None:
+        while self.inbox and len(self.unsent) < COMMANDS_PER_HANDOFF:
+            self.record(judge(self.state, *self.inbox.popleft(), workflow.time()))
+
+    def record(self, event: ev.Event) -> None:
+        entry = Entry.of(event, at=workflow.time(), salt=workflow.uuid4().hex)
+        apply(self.state, event, entry.at)
+        self.unsent.append(entry)
+
+    async def wait(self, seconds: float | None) -> None:
+        with suppress(TimeoutError):
+            await workflow.wait_condition(
+                lambda: bool(self.inbox) or self.woken,
+                timeout=seconds,
+                timeout_summary=display.timer_summary(self.state),
+            )
+
+    async def hand_off(self, step: Next) -> Next:
+        self.woken = False
+        handoff = Handoff(head=self.head, entries=tuple(self.unsent))
+        running = self.call(step.do, handoff, Progress, self.launch.lost_after, step.summary)
+        await workflow.wait_condition(lambda: running.done() or bool(self.cancel_in_inbox()))
+        if not running.done():
+            await self.flag_cancel()
+        try:
+            progress: Progress = await running
+        except ActivityError as error:
+            return self.give_up(error)
+        self.head, self.unsent = progress.head, []
+        fold(progress.entries, self.state)
+        if progress.child:
+            await self.start_child(progress.child)
+        return progress.next
+
+    def call(
+        self, name: str, argument: Any, result: type, lost_after: float, summary: str | None = None
+    ) -> workflow.ActivityHandle[Any]:
+        return workflow.start_activity(
+            name,
+            argument,
+            result_type=result,
+            summary=summary,
+            start_to_close_timeout=LONGEST_ACTIVITY,
+            heartbeat_timeout=timedelta(seconds=lost_after),
+            retry_policy=RETRIES,
+        )
+
+    def cancel_in_inbox(self) -> ev.CancelRequested | None:
+        now = workflow.time()
+        verdicts = (judge(self.state, *each, now) for each in self.inbox if each[0] == "cancel")
+        return next((each for each in verdicts if isinstance(each, ev.CancelRequested)), None)
+
+    async def flag_cancel(self) -> None:
+        """Let the running activity wind down by itself, so that nothing that it did is lost."""
+        with suppress(ActivityError, ApplicationError):
+            await workflow.execute_local_activity(
+                protocol.FLAG_CANCEL,
+                self.cancel_in_inbox(),
+                start_to_close_timeout=timedelta(minutes=1),
+                retry_policy=RetryPolicy(maximum_attempts=3),
+            )
+
+    def give_up(self, error: ActivityError) -> Next:
+        reason = f"No worker could go on with the run: {error.cause or error}"
+        if self.state.end:
+            raise ApplicationError(reason, type="Infrastructure", non_retryable=True)
+        self.record(ev.Finished(status="failed", error=reason, cause="infrastructure"))
+        return GO_ON
+
+    async def start_child(self, child: Launch) -> None:
+        with suppress(WorkflowAlreadyStartedError):
+            await workflow.start_child_workflow(
+                protocol.WORKFLOW,
+                child,
+                # A child must outlive its parent's continue-as-new. A cancel reaches it by signal.
+                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                **search_attributes.start_options(fold(child.entries)),
+            )
+
+    def outcome(self) -> Any:
+        end = self.state.end
+        assert end
+        if end.status == "failed":
+            raise ApplicationError(str(end.error), type="RunFailed", non_retryable=True)
+        if end.status == "cancelled" and self.cancelled_in_temporal:
+            raise CancelledError(str(end.error))
+        return {"status": end.status, "output": end.output}
+
+    # No handler has a typed payload: the SDK would drop a mistyped signal without a word, and an
+    # empty one would fail the workflow task for ever. `judge` reads whatever was sent.
+
+    @workflow.signal(description='{"request": "a7-…", "by": "your name"}, or "a7-…" alone')
+    def approve(self, *payload: Any) -> None:
+        self.inbox.append(("approve", payload))
+
+    @workflow.signal(description='{"request": "a7-…", "by": "your name", "reason": "why"}')
+    def reject(self, *payload: Any) -> None:
+        self.inbox.append(("reject", payload))
+
+    @workflow.signal(description='{"request": "q7-…", "by": "your name", "value": "the answer"}')
+    def answer(self, *payload: Any) -> None:
+        self.inbox.append(("answer", payload))
+
+    @workflow.signal(description='{"request": "u1-…", "by": "your name", "happened": true}')
+    def resolve(self, *payload: Any) -> None:
+        self.inbox.append(("resolve", payload))
+
+    @workflow.signal(description='{"by": "your name", "reason": "why", "undo": false}')
+    def cancel(self, *payload: Any) -> None:
+        self.inbox.append(("cancel", payload))
+
+    @workflow.signal(description='{"by": "your name"}')
+    def pause(self, *payload: Any) -> None:
+        self.inbox.append(("pause", payload))
+
+    @workflow.signal(description='{"by": "your name"}')
+    def resume(self, *payload: Any) -> None:
+        self.inbox.append(("resume", payload))
+
+    @workflow.signal(description='{"message": "…", "model": "large", "budget": {"steps": 40}}')
+    def steer(self, *payload: Any) -> None:
+        self.inbox.append(("steer", payload))
+
+    @workflow.signal(dynamic=True)
+    def other_signal(self, name: str, payload: Sequence[RawValue]) -> None:
+        if name == protocol.WAKE:
+            self.woken = True
+        else:
+            self.inbox.append((name, [_decoded(raw) for raw in payload]))
+
+    @workflow.update(name="approve", description="As the signal, but shows a refusal at once")
+    def approve_now(self, *payload: Any) -> str:
+        return self.accept("approve", payload)
+
+    @workflow.update(name="reject", description="As the signal, but shows a refusal at once")
+    def reject_now(self, *payload: Any) -> str:
+        return self.accept("reject", payload)
+
+    @workflow.update(name="answer", description="As the signal, but shows a refusal at once")
+    def answer_now(self, *payload: Any) -> str:
+        return self.accept("answer", payload)
+
+    @workflow.update(name="resolve", description="As the signal, but shows a refusal at once")
+    def resolve_now(self, *payload: Any) -> str:
+        return self.accept("resolve", payload)
+
+    @approve_now.validator
+    @reject_now.validator
+    @answer_now.validator
+    @resolve_now.validator
+    def refuse_at_once(self, *payload: Any) -> None:
+        update = workflow.current_update_info()
+        assert update
+        verdict = judge(self.state, update.name, payload, workflow.time())
+        if isinstance(verdict, ev.CommandRefused) and not verdict.harmless:
+            raise ApplicationError(verdict.reason)
+
+    def accept(self, verb: str, payload: Sequence[Any]) -> str:
+        self.inbox.append((verb, payload))
+        return "accepted"
+
+    @workflow.query(name=protocol.STATUS_QUERY, description="Status, spend and open requests")
+    def status(self) -> Run:
+        return view(self.state)
+
+
+def _decoded(raw: RawValue) -> Any:
+    try:
+        return workflow.payload_converter().from_payload(raw.payload)
+    except (KeyError, RuntimeError, ValueError):
+        return raw.payload.data
