@@ -1,0 +1,1 @@
+"""`handrail demo`: a support desk on a real SQLite database."""

@@ -1,0 +1,83 @@
+"""The support agent: three tools that read, and two that wait for a person's approval."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from handrail import Agent, App, Budget, Context, Diff, NotPerformed, tool
+from handrail.cli.demo.database import Row, rows, seed, transaction
+
+INSTRUCTIONS = """\
+You work at a shop's support desk. Read the customer's last tickets, the policy and the order.
+If a fact that the policy needs is missing, get it with ask_human. Then, in one turn, refund what
+the policy allows, if anything, and reply to the customer. End with one line on what you did."""
+
+
+def desk(path: Path) -> App:
+    """The desk's app, on the database at `path`, which is seeded if it does not exist."""
+    if not path.exists():
+        seed(path)
+
+    def one(table: str, id: int) -> Row:
+        if not (found := rows(path, f"SELECT * FROM {table} WHERE id = ?", id)):
+            raise NotPerformed(f"There is no {id} among the {table}.")
+        return found[0]
+
+    @tool(effect="read")
+    def last_tickets(customer: int) -> Row:
+        """Read who a customer is, and their last three tickets, newest first."""
+        query = "SELECT order_id, day, text FROM tickets WHERE customer = ? ORDER BY id DESC"
+        return one("customers", customer) | {"tickets": rows(path, query, customer)[:3]}
+
+    @tool(effect="read")
+    def read_policy() -> str:
+        """Read the refund policy."""
+        return str(rows(path, "SELECT text FROM policy")[0]["text"])
+
+    @tool(effect="read")
+    def find_order(order: int) -> Row:
+        """Look up an order."""
+        return one("orders", order)
+
+    def refund_diff(order: int, cents: int) -> Diff:
+        row = one("orders", order)
+        before = {"cents": row["cents"], "refunded_cents": row["refunded_cents"]}
+        after = before | {"refunded_cents": row["refunded_cents"] + cents}
+        return Diff(before, after, f"order {order}: {row['item']}")
+
+    # Both writes store the idempotency key, which makes them safe to repeat after a crash.
+    @tool(effect="irreversible", idempotent=True, preview=refund_diff)
+    def refund(ctx: Context, order: int, cents: Annotated[int, Field(gt=0)]) -> str:
+        """Refund part or all of an order."""
+        with transaction(path) as db:
+            entry = [ctx.idempotency_key, order, cents]
+            is_new = db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", entry).rowcount
+            update = (
+                "UPDATE orders SET refunded_cents = refunded_cents + :cents "
+                "WHERE id = :order AND refunded_cents + :cents <= cents"
+            )
+            if is_new and not db.execute(update, {"order": order, "cents": cents}).rowcount:
+                raise NotPerformed(f"Order {order} does not have {cents} cents left to refund.")
+        return f"Refunded {cents} cents."
+
+    def reply_diff(customer: int, text: str) -> Diff:
+        return Diff(None, text, f"reply to {one('customers', customer)['name']}")
+
+    @tool(effect="irreversible", idempotent=True, preview=reply_diff)
+    def reply(ctx: Context, customer: int, text: str) -> str:
+        """Send a message to a customer."""
+        name = one("customers", customer)["name"]
+        entry = (ctx.idempotency_key, customer, text)
+        rows(path, "INSERT OR IGNORE INTO replies VALUES (?, ?, ?)", *entry)
+        return f"Sent to {name}."
+
+    return App(
+        Agent(
+            "support",
+            model="small",
+            instructions=INSTRUCTIONS,
+            tools=[last_tickets, read_policy, find_order, refund, reply],
+            budget=Budget(steps=12),
+        )
+    )
