@@ -1,0 +1,202 @@
+"""Reads CSV and JSON Lines files as people save them, and refuses what it would have to guess."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from handrail import limits
+from handrail.errors import ConfigError, choices
+from handrail.text import one_line, to_json, well_formed
+
+_TITLE_ROWS = 20
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Read as Windows-1252, other code pages give long runs of accents, or signs that Western text
+# lacks or keeps out of words.
+_NOT_WESTERN = re.compile(
+    r"[\u0192\u02c6\u02dc\u201a\u2020\u2021\u2030\u0160\u0161\u0178\u017d\u017e¤¥¦¨¬¯¶\xb8¹¾ÐÝÞðýþ]"
+    r"|[À-ÿ]{4}|[^\W\d][¡-©¬®°-³¼-¿„][^\W\d]"
+)
+_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+
+
+class BadLine(ConfigError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    cells: dict[str, str]
+    """By `column_name`."""
+
+
+def column_name(text: str) -> str:
+    """One spelling for "Order ID", "order-id" and " order_id"."""
+    return re.sub(r"[\s_-]+", "_", _tidy(text).casefold())
+
+
+def quoted(text: str) -> str:
+    return repr(one_line(text, 60))
+
+
+def records(data: bytes, wanted: Collection[str]) -> Iterator[Record | BadLine]:
+    """Each row, or what is wrong with it. The header is the row that has the `wanted` columns."""
+    try:
+        text = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
+        is_json = re.match(r'[\s\ufeff]*(\[\s*)?\{\s*["\'}]', text)
+        yield from _json_lines(text) if is_json else _csv(text, wanted)
+    except BadLine as problem:
+        yield problem
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", well_formed(text)).strip().strip("\ufeff\u200b").strip()
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise BadLine(1, "this is a workbook or an archive, not text. Save it as CSV UTF-8.")
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8" or (western := _western(data)) is None:
+            line = data.count(b"\n", 0, error.start) + 1
+            problem = f"the byte 0x{data[error.start]:02X} is in an encoding that cannot be told."
+            raise BadLine(line, f"{problem} Save the file as UTF-8.") from None
+        text = western
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise BadLine(line, "it holds a NUL byte, which is not text. Save the file as UTF-8.")
+    return text.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def _western(data: bytes) -> str | None:
+    with suppress(UnicodeDecodeError):
+        text = data.decode("cp1252")
+        if not _NOT_WESTERN.search(text) and not _UTF8_SEQUENCE.search(data):
+            return text
+    return None
+
+
+def _json_lines(text: str) -> Iterator[Record | BadLine]:
+    if re.match(r"\s*(\[|\{\s*\n)", text):
+        raise BadLine(1, "this is JSON, not JSON Lines. Convert it with `jq -c '.[]'` or `jq -c`.")
+    for line, source in enumerate(text.split("\n"), start=1):
+        if not (source := source.strip().lstrip("\ufeff")):
+            continue
+        try:
+            yield Record(line, _json_cells(source))
+        except (ValueError, RecursionError) as error:
+            why = error.msg if isinstance(error, json.JSONDecodeError) else one_line(str(error))
+            yield BadLine(line, f"{quoted(source)}: {why}. Write one JSON object on each line.")
+
+
+def _json_cells(source: str) -> dict[str, str]:
+    plain = json.loads(source)
+    if not isinstance(plain, dict):
+        raise ValueError("it is not an object")
+    # Numbers keep their spelling, so that 12.50 is the same cell as in a CSV file.
+    pairs = json.loads(source, parse_float=str, parse_int=str, object_pairs_hook=list)
+    cells: dict[str, str] = {}
+    for key, value in pairs:
+        if column_name(key) in cells:
+            raise ValueError(f"it has the key {quoted(key)} twice")
+        cells[column_name(key)] = _cell(value if isinstance(value, str) else plain[key])
+    return cells
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else value if isinstance(value, str) else to_json(value)
+    return _tidy(re.sub(r"\r\n?", "\n", text))
+
+
+def _csv(text: str, wanted: Collection[str]) -> Iterator[Record | BadLine]:
+    if not text.strip():
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), 8 * limits.GOAL_BYTES))
+    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)
+    start, delimiter, header = _header(text, declared[1] if declared else _DELIMITERS, wanted)
+    names = [column_name(cell) for cell in header]
+    for name in {name for name in names if name and names.count(name) > 1}:
+        raise BadLine(start, f"two columns are named {quoted(name)}. Rename one.")
+    width = max(position for position, name in enumerate(names, start=1) if name)
+    for line, cells in _rows(text, delimiter, first=start):
+        if not any(cells) or list(map(column_name, cells)) == names:
+            continue  # Files that were joined repeat their header.
+        if len(cells) < width or any(cells[width:]):
+            fix = "Put text that holds one in double quotes"
+            if len(cells) < width:
+                fix = "Add the missing ones, or remove the line if it is a note"
+            shown = quoted(delimiter.join(cells))
+            problem = f"{shown} does not have the header's {width} cells, split at {delimiter!r}"
+            yield BadLine(line, f"{problem}. {fix}.")
+        else:
+            yield Record(line, {n: cell for n, cell in zip(names, cells, strict=False) if n})
+
+
+def _header(text: str, delimiters: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    top = io.StringIO(text)
+    lines = [line[: limits.GOAL_BYTES] for line in islice(top, _TITLE_ROWS)]
+    rows = [
+        (number, delimiter, cells)
+        for number, line in enumerate(lines, start=1)
+        for delimiter in delimiters
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+
+    def found(cells: list[str]) -> int:
+        return len(set(wanted) & set(map(column_name, cells)))
+
+    line, delimiter, cells = max(rows, key=lambda row: (found(row[2]), -row[0]))
+    if found(cells) < len(wanted):
+        if not found(cells):
+            line, _, cells = max(rows, key=lambda row: (sum(map(bool, row[2])), -row[0]))
+        names = [one_line(column_name(cell), 40) for cell in cells[:30] if cell.strip()]
+        missing = next(name for name in wanted if name not in map(column_name, cells))
+        raise BadLine(
+            line,
+            f"the header has no column {quoted(missing)}. {choices(missing, names)} "
+            "Add the column, or take the goal from another column or a template.",
+        )
+    if len(cells) > 1:
+        return line, delimiter, cells
+    for other, _, wider in rows:
+        if len(wider) > 1 and found(wider):
+            raise BadLine(line, f"this or line {other} could be the header. Remove the title.")
+    # With one column, a comma is part of the text: nothing made the writer quote it.
+    return line, _NO_DELIMITER, cells
+
+
+def _rows(text: str, delimiter: str, *, first: int) -> Iterator[tuple[int, list[str]]]:
+    lines = islice(io.StringIO(text), first - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first
+    try:
+        for cells in reader:
+            yield line, [_tidy(cell) for cell in cells]
+            line = first + reader.line_num
+    except csv.Error:
+        shown = quoted(text.split("\n")[line - 1])
+        raise BadLine(
+            line,
+            f"{shown} has a quote that does not enclose a whole cell, or a cell over "
+            f'{limits.GOAL_BYTES // limits.KB} KB. Within quotes, write " as "".',
+        ) from None
