@@ -1,19 +1,23 @@
 """The receipt: what a run did, who allowed it and what it cost, as a view of its record."""
 
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from handrail.engine import events as ev
 from handrail.engine.calls import CallLog, LoggedCall
 from handrail.engine.chain import Link
 from handrail.engine.fold import fold
+from handrail.engine.requests import unknown_outcome
 from handrail.engine.state import State
 from handrail.engine.terms import Effect, Spend, Value
-from handrail.engine.views import Run, moment, view
+from handrail.engine.views import Run, Status, moment, open_request, view
+from handrail.evidence.writes import Write, writes_of
 from handrail.store import ledger
 
 if TYPE_CHECKING:
     from handrail.records import Record
+
+Verb = Literal["cancel", "pause", "resume", "steer", "callback"]
 
 
 class Moment(Value):
@@ -27,8 +31,11 @@ class Moment(Value):
 
     @classmethod
     def of(cls, link: Link) -> "Moment":
+        return cls.holding(link, link.entry.event().model_dump(mode="json"))
+
+    @classmethod
+    def holding(cls, link: Link, data: dict[str, Any]) -> "Moment":
         entry = link.entry
-        data = entry.event().model_dump(mode="json")
         return cls(seq=link.seq, at=moment(entry.at), kind=entry.kind, hash=link.hash, data=data)
 
     def event(self) -> ev.Event:
@@ -65,12 +72,36 @@ class DecisionReceipt(Value):
     edits: dict[str, dict[str, Any]] = {}
 
 
+class Intervention(Value):
+    """A command that answered no request."""
+
+    verb: Verb
+    actor: ev.Actor
+    at: datetime
+    seq: int
+    """The event that holds its details."""
+
+
+class Child(Value):
+    id: str
+    agent: str
+    status: Status
+    spend: Spend
+
+
 class Receipt(Value):
+    """What a run did, who allowed it and what it cost."""
+
+    format: Literal[1] = 1
     run: Run
     agent_version: str
     acting_tenant: str
+    writes: list[Write]
+    """What was done, not done and is unknown, by the events and the ledger together."""
     calls: list[CallReceipt]
     decisions: list[DecisionReceipt]
+    interventions: list[Intervention]
+    children: list[Child]
     effects: list[ledger.Effect]
     """The ledger's rows. They also show what was learnt after the run closed."""
     spend_by_model: dict[str, Spend]
@@ -80,9 +111,21 @@ class Receipt(Value):
     head: str
     complete: bool
     gaps: list[str]
+    erased: bool
+
+
+_VERBS: dict[type[ev.Event], Verb] = {
+    ev.CancelRequested: "cancel",
+    ev.PauseRequested: "pause",
+    ev.Resumed: "resume",
+    ev.Steered: "steer",
+    ev.CallbackReceived: "callback",
+}
 
 
 def receipt_of(record: "Record") -> Receipt:
+    if record.erased:
+        return _what_is_left(record)
     state = fold(link.entry for link in record.links)
     events = [(link.entry.event(), link.entry.at) for link in record.links]
     log, spend = CallLog(), dict[str, Spend]()
@@ -90,10 +133,19 @@ def receipt_of(record: "Record") -> Receipt:
         log.apply(event)
         if isinstance(event, ev.ModelReplied | ev.ModelFailed):
             spend[event.model] = spend.get(event.model, Spend()) + event.spend
-    wanted = {c.finished.result.blob for c in log.calls.values() if c.finished} - {None}
-    gaps = record.gaps + [f"Blob {blob} is missing." for blob in wanted if blob not in record.blobs]
+    wanted = [c.finished.result.blob for c in log.calls.values() if c.finished]
+    missing = dict.fromkeys(blob for blob in wanted if blob and blob not in record.blobs)
+    gaps = record.gaps + [f"Blob {blob} is missing." for blob in missing]
     return Receipt(
-        run=view(state),
+        run=_with_unknown_outcomes(view(state), record.effects),
+        writes=writes_of(state, log, record.effects),
+        interventions=[
+            Intervention(verb=_VERBS[type(event)], actor=event.actor, at=moment(at), seq=seq)
+            for seq, (event, at) in enumerate(events, start=1)
+            if isinstance(event, ev.Commanded) and type(event) in _VERBS
+        ],
+        children=_children(record),
+        erased=False,
         agent_version=state.start.agent.version,
         acting_tenant=state.start.acting_tenant,
         calls=[_call(state, call, record.blobs) for call in log.calls.values()],
@@ -107,6 +159,50 @@ def receipt_of(record: "Record") -> Receipt:
         complete=not gaps,
         gaps=gaps,
     )
+
+
+def _what_is_left(record: "Record") -> Receipt:
+    return Receipt(
+        run=record.row,
+        agent_version="",
+        acting_tenant="",
+        writes=[Write.of_row(row) for row in record.effects],
+        calls=[],
+        decisions=[],
+        interventions=[],
+        children=_children(record),
+        effects=record.effects,
+        spend_by_model={},
+        lost_workers=sum(link.entry.kind == ev.WorkerLost.KIND for link in record.links),
+        events=[Moment.holding(link, {}) for link in record.links],
+        abandoned=[],
+        head=record.links[-1].hash,
+        complete=False,
+        gaps=record.gaps,
+        erased=True,
+    )
+
+
+def _with_unknown_outcomes(run: Run, effects: list[ledger.Effect]) -> Run:
+    """A closed run's requests are its unsettled ledger rows."""
+    requests = tuple(
+        open_request(unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
+        for row in effects
+        if row.state in ledger.UNSETTLED
+    )
+    return run.model_copy(update={"requests": requests}) if run.ended else run
+
+
+def _children(record: "Record") -> list[Child]:
+    return [
+        Child(
+            id=run.id,
+            agent=run.agent,
+            status=run.status,
+            spend=Spend(steps=run.steps, tokens=run.tokens, cost=run.cost, seconds=run.seconds),
+        )
+        for run in record.children
+    ]
 
 
 def _call(state: State, call: LoggedCall, blobs: dict[str, str]) -> CallReceipt:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from temporalio.client import Client, WorkflowHistory
 
 from handrail import histories
-from handrail.engine.chain import Link, ancestry, extend
-from handrail.store import Store, archive, blobs, journal, ledger, runs
+from handrail.engine.chain import BrokenChain, Link, ancestry, extend
+from handrail.engine.views import Run
+from handrail.store import Store, archive, blobs, erasure, journal, ledger, runs
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,22 @@ class Record:
     blobs: dict[str, str]
     effects: list[ledger.Effect]
     gaps: list[str]
+    row: Run
+    """The run as the store lists it: all that says how it ended, once its events are erased."""
+    children: list[Run]
+
+    @property
+    def erased(self) -> bool:
+        return self.links[0].entry.erased
 
 
 async def gather(temporal: Client | None, store: Store, run_id: str) -> Record:
     """With no `temporal`, only archived histories are used."""
     stored_head = await store.read(journal.head_of, run_id)
-    kept = await store.read(archive.histories, run_id)
-    if temporal and (latest := await histories.latest_execution(temporal, run_id)):
+    erased = not await store.read(erasure.holds_content, run_id)
+    # Temporal may still have an erased run's history, which must not bring its content back.
+    kept = {} if erased else await store.read(archive.histories, run_id)
+    if temporal and not erased and (latest := await histories.latest_execution(temporal, run_id)):
         kept[latest] = kept.pop(latest, None)
 
     found: dict[str, WorkflowHistory] = {}
@@ -43,7 +53,13 @@ async def gather(temporal: Client | None, store: Store, run_id: str) -> Record:
             gaps.append(f"The history of execution {execution} {why}.")
             head = stored_head
             continue
-        found[execution], recording = history, histories.read(history)
+        try:
+            recording = histories.read(history)
+        except BrokenChain as error:
+            gaps.append(f"The history of execution {execution} cannot be read. {error}")
+            head = stored_head
+            continue
+        found[execution] = history
         links |= recording.links
         head = recording.head
         if recording.unfinished:
@@ -57,7 +73,11 @@ async def gather(temporal: Client | None, store: Store, run_id: str) -> Record:
         copies = {link.hash: link for link in extend(launch.head, launch.entries)}
         head = next(iter(copies.values())).head
     chain = ancestry(copies | links, head.hash)
-    if copied := sum(link.hash not in links for link in chain):
+    if not chain or chain[0].seq != 1:
+        raise BrokenChain(f"The first events of run {run_id} are in no history and not stored.")
+    if erased:
+        gaps.append("The run's content was erased. Its events keep their kinds, times and hashes.")
+    elif copied := sum(link.hash not in links for link in chain):
         gaps.append(
             f"{copied} of {len(chain)} events come from the store's copy, not from history."
         )
@@ -70,4 +90,6 @@ async def gather(temporal: Client | None, store: Store, run_id: str) -> Record:
         blobs=await store.read(blobs.of_run, run_id),
         effects=await store.read(ledger.of_run, run_id),
         gaps=gaps,
+        row=await store.read(runs.get, run_id),
+        children=(await store.read(runs.search, parent=run_id))[::-1],
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from handrail.digests import sha256
 from handrail.engine.events import Event
 from handrail.engine.terms import Value
-from handrail.errors import HandrailError
+from handrail.errors import HandrailError, Refused
 from handrail.text import to_json
 
 FORMAT = 1
@@ -19,6 +19,10 @@ FORMAT = 1
 
 class BrokenChain(HandrailError):
     """A run's record has a gap, or cannot be read by this version."""
+
+
+class Erased(Refused, BrokenChain):
+    """What was asked for needs content that `prune --erase` has taken away."""
 
 
 class Head(Value):
@@ -40,7 +44,13 @@ class Entry(Value):
         body = event.model_dump_json(exclude_defaults=True)
         return cls(v=FORMAT, at=round(at, 3), kind=event.KIND, salt=salt, body=body)
 
+    @property
+    def erased(self) -> bool:
+        return not self.salt and not self.body
+
     def event(self) -> Event:
+        if self.erased:
+            raise Erased("This run's content was erased. `handrail receipt` shows what is left.")
         if self.v > FORMAT or self.kind not in Event.KINDS:
             raise BrokenChain("This run was recorded by a newer Handrail. Upgrade to read it.")
         return Event.KINDS[self.kind].model_validate_json(self.body)
@@ -66,10 +76,13 @@ def extend(head: Head, entries: Iterable[Entry]) -> list[Link]:
     for entry in entries:
         seq += 1
         digest = sha256(entry.salt + entry.body)
-        header = [entry.v, seq, parent, round(entry.at * 1000), entry.kind, digest]
-        links.append(Link(seq, parent, digest, sha256(to_json(header)), entry))
+        links.append(Link(seq, parent, digest, link_hash(seq, parent, digest, entry), entry))
         parent = links[-1].hash
     return links
+
+
+def link_hash(seq: int, parent: str, digest: str, entry: Entry) -> str:
+    return sha256(to_json([entry.v, seq, parent, round(entry.at * 1000), entry.kind, digest]))
 
 
 def ancestry(links: Mapping[str, Link], head: str) -> list[Link]:

@@ -14,6 +14,7 @@ EffectState = Literal["in_flight", "unknown", "succeeded", "not_performed", "und
 
 UNSETTLED: tuple[EffectState, ...] = ("in_flight", "unknown")
 WORKER_LOST = "Its worker was lost before it reported back"
+ERASED = "erased"
 _JSON = ("arguments", "result", "late")
 
 
@@ -44,6 +45,11 @@ class Effect(Value):
     result: Content = Content()
     resolved_by: str | None = None
     late: tuple[LateResult, ...] = ()
+
+    @property
+    def erased(self) -> bool:
+        """Its run was pruned. It still holds its key, but has no arguments and no result."""
+        return self.owner.partition(" ")[0] == ERASED
 
     def doubt(self) -> OutcomeUnknown:
         return OutcomeUnknown(

@@ -1,0 +1,190 @@
+"""What a receipt says to a reader. The terminal, Markdown and HTML differ only in how it looks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from handrail.engine import events as ev
+from handrail.engine.requests import describe
+from handrail.engine.terms import Spend
+from handrail.evidence import timeline
+from handrail.evidence.writes import Standing, Write
+from handrail.receipts import Moment, Receipt
+from handrail.text import clip, one_line, printable, to_json
+from handrail.units import format_amount, format_duration
+
+Tone = Literal["plain", "good", "bad", "warn"]
+
+_PASSAGE_BYTES = 2000
+_LINE_CHARS = 600
+_STATUS_TONES: dict[str, Tone] = {"succeeded": "good", "failed": "bad"}
+_STANDINGS: dict[Standing, tuple[str, Tone]] = {
+    "unknown": ("unknown", "warn"),
+    "done": ("done", "good"),
+    "not_done": ("not done", "plain"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    """Further lines of the last cell."""
+    tone: Tone = "plain"
+    """Of the first cell."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    columns: tuple[str, ...]
+    rows: list[Row]
+    if_empty: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    """No text here holds a control code, and only `passages` hold line breaks."""
+
+    run_id: str
+    status: str
+    tone: Tone
+    gaps: list[str]
+    passages: dict[str, str]
+    facts: dict[str, str]
+    summary: list[Section]
+    history: list[Section]
+
+
+def page_of(receipt: Receipt) -> Page:
+    run = receipt.run
+    output = run.output if isinstance(run.output, str | None) else to_json(run.output)
+    passages = {"Goal": run.goal, "Outcome": output or run.status_text, "Warning": run.warning}
+    summary = [_effects(receipt), _decisions(receipt), _spend(receipt), _children(receipt)]
+    history = [
+        _events("Timeline", receipt.events, erased=receipt.erased),
+        _events("Abandoned events", receipt.abandoned, erased=receipt.erased),
+    ]
+    return Page(
+        run_id=one_line(run.id, _LINE_CHARS),
+        status=run.status.replace("_", " "),
+        tone=_STATUS_TONES.get(run.status, "warn"),
+        gaps=[one_line(gap, _LINE_CHARS) for gap in receipt.gaps],
+        passages={k: printable(clip(text, _PASSAGE_BYTES)) for k, text in passages.items() if text},
+        facts={name: one_line(text, _LINE_CHARS) for name, text in _facts(receipt)},
+        summary=[section for section in summary if section.rows or section.if_empty],
+        history=[section for section in history if section.rows],
+    )
+
+
+def _row(*cells: str, notes: tuple[str, ...] = (), tone: Tone = "plain") -> Row:
+    lines = tuple(one_line(note, _LINE_CHARS) for note in notes if note)
+    return Row(tuple(one_line(cell, _LINE_CHARS) for cell in cells), lines, tone)
+
+
+def _facts(receipt: Receipt) -> Iterator[tuple[str, str]]:
+    run = receipt.run
+    version = f", version {receipt.agent_version}" if receipt.agent_version else ""
+    yield "Agent", run.agent + version
+    as_another = receipt.acting_tenant not in ("", run.tenant)
+    yield "Tenant", f"{run.tenant}, at {run.autonomy}" + f" as {receipt.acting_tenant}" * as_another
+    start = None if receipt.erased else receipt.events[0].event()
+    by = f" by {timeline.who(start.actor)}" if isinstance(start, ev.Started) else ""
+    yield "Started", _date(run.created_at) + by
+    took = format_duration((run.updated_at - run.created_at).total_seconds())
+    yield "Ended" if run.ended else "Last event", f"{_date(run.updated_at)}, after {took}"
+    if run.origin:
+        yield "Origin", f"{run.origin.kind} of {run.origin.source}"
+    if receipt.lost_workers:
+        yield "Lost workers", str(receipt.lost_workers)
+    state = "complete" if receipt.complete else "with gaps"
+    yield "Record", f"{state}, {len(receipt.events):,} events, head {receipt.head[:16]}"
+
+
+def _effects(receipt: Receipt) -> Section:
+    def row(write: Write) -> Row:
+        label, tone = _STANDINGS[write.standing]
+        approvers = [
+            decision.actor.name
+            for decision in receipt.decisions
+            if decision.request == write.approval and decision.actor
+        ]
+        approved = f"Approved by {' and '.join(approvers)}." if approvers else ""
+        doubtful = write.standing == "unknown" or write.contradicted
+        return _row(
+            label,
+            write.call,
+            write.tool if receipt.erased else describe(write.tool, write.arguments, _LINE_CHARS),
+            notes=(approved, *write.notes, f"Key {write.key}" if doubtful else ""),
+            tone="bad" if write.contradicted else tone,
+        )
+
+    rows = [row(w) for standing in _STANDINGS for w in receipt.writes if w.standing == standing]
+    return Section("Effects", ("Result", "Call", "Write"), rows, "Nothing was written.")
+
+
+def _decisions(receipt: Receipt) -> Section:
+    dated: list[tuple[datetime, Row]] = []
+    for each in receipt.decisions:
+        said = timeline.details(each.reason, value=each.value, edits=each.edits)
+        by = timeline.who(each.actor) if each.actor else "nobody"
+        tone: Tone = "bad" if each.verdict in ("reject", "expired") else "good"
+        row = _row(each.verdict, _date(each.at), by, notes=(each.asked, said), tone=tone)
+        dated.append((each.at, row))
+    for command in receipt.interventions:
+        event = receipt.events[command.seq - 1].event()
+        said = timeline.what(event) if isinstance(event, ev.Commanded) else ""
+        by = timeline.who(command.actor)
+        dated.append((command.at, _row(command.verb, _date(command.at), by, notes=(said,))))
+    rows = [row for _, row in sorted(dated, key=lambda pair: pair[0])]
+    rows += [
+        _row("open", _date(request.opened_at), request.id, notes=(request.summary,), tone="warn")
+        for request in receipt.run.requests
+    ]
+    if_empty = "" if receipt.erased else "Nobody was asked, and nobody stepped in."
+    return Section("Decisions", ("Verdict", "When", "Who"), rows, if_empty)
+
+
+def _spend(receipt: Receipt) -> Section:
+    run = receipt.run
+    total = Spend(steps=run.steps, tokens=run.tokens, cost=run.cost, seconds=run.seconds)
+    name = "whole run" + " (partly estimated)" * run.estimated
+    rows = [
+        _row(model, *_amounts(spend, run.currency))
+        for model, spend in (*receipt.spend_by_model.items(), (name, total))
+    ]
+    return Section("Spend", ("Model", "Steps", "Tokens", "Cost", "Time"), rows)
+
+
+def _children(receipt: Receipt) -> Section:
+    rows = [
+        _row(
+            child.status.replace("_", " "),
+            child.id,
+            child.agent,
+            *_amounts(child.spend, receipt.run.currency),
+            tone=_STATUS_TONES.get(child.status, "warn"),
+        )
+        for child in receipt.children
+    ]
+    return Section("Children", ("Status", "Run", "Agent", "Steps", "Tokens", "Cost", "Time"), rows)
+
+
+def _amounts(spend: Spend, currency: str) -> tuple[str, ...]:
+    cost = f"{format_amount(spend.cost)} {currency}"
+    return f"{spend.steps:,}", f"{spend.tokens:,}", cost, format_duration(spend.seconds)
+
+
+def _events(title: str, moments: list[Moment], *, erased: bool) -> Section:
+    rows, day = [], moments[0].at.date() if moments else None
+    for moment in moments:
+        when = f"{moment.at:%H:%M:%S}" if moment.at.date() == day else f"{moment.at:%m-%d %H:%M:%S}"
+        day = moment.at.date()
+        said = "(erased)" if erased else timeline.sentence(moment.event())
+        rows.append(_row(str(moment.seq), when, moment.kind.replace("_", " "), said))
+    return Section(title, ("#", "UTC", "Event", "What"), rows)
+
+
+def _date(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M:%S} UTC"

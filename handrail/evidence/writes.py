@@ -1,0 +1,123 @@
+"""Which writes happened. The events say what the run knew; the ledger has the last word."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from handrail.engine.calls import CallLog, LoggedCall
+from handrail.engine.events import Outcome
+from handrail.engine.state import State
+from handrail.engine.terms import Value
+from handrail.store.ledger import WORKER_LOST, Effect, EffectState
+
+Standing = Literal["done", "not_done", "unknown"]
+
+_STANDING: dict[EffectState, Standing] = {
+    "succeeded": "done",
+    "undone": "done",
+    "not_performed": "not_done",
+    "in_flight": "unknown",
+    "unknown": "unknown",
+}
+_ENTERED: dict[Outcome | None, Standing] = {
+    "ok": "done",
+    "not_performed": "not_done",
+    "unknown": "unknown",
+}
+_OFF_THE_RECORD = "Entered on a branch that a reset abandoned, or in an activity that was cut off."
+
+
+class Write(Value):
+    standing: Standing
+    call: str
+    tool: str
+    arguments: dict[str, Any]
+    key: str | None = None
+    approval: str | None = None
+    """The request under which it was entered."""
+    notes: tuple[str, ...] = ()
+    contradicted: bool = False
+    """A late result went against what someone had said, so check it at the receiver."""
+
+    @classmethod
+    def of_row(cls, row: Effect, *notes: str) -> "Write":
+        return cls(
+            standing=_STANDING[row.state],
+            call=row.call,
+            tool=row.tool,
+            arguments=row.arguments,
+            key=row.key,
+            approval=row.approval,
+            notes=(*notes, *_learnt(row)),
+            contradicted=any(late.contradicts for late in row.late),
+        )
+
+
+def writes_of(state: State, log: CallLog, rows: Sequence[Effect]) -> list[Write]:
+    """In the model's order, then those that only the ledger knows of."""
+    tools = state.start.agent.tools
+    calls = [c for c in log.calls.values() if c.tool in tools and tools[c.tool].writes]
+    unclaimed = {row.key: row for row in rows}
+    writes = []
+    # A key that was freed may be entered again, and its row then tells of the later call.
+    for call in reversed(calls):
+        if row := _row_of(call, unclaimed):
+            del unclaimed[row.key]
+            under_way = not call.finished and not state.end
+            known = under_way or call.outcome in _ENTERED or row.state == "not_performed"
+            writes.append(Write.of_row(row) if known else Write.of_row(row, _OFF_THE_RECORD))
+        else:
+            writes.append(_by_its_events(call, state))
+    return [*reversed(writes), *(Write.of_row(row, _OFF_THE_RECORD) for row in unclaimed.values())]
+
+
+def _row_of(call: LoggedCall, rows: dict[str, Effect]) -> Effect | None:
+    if call.finished and call.finished.key:
+        return rows.get(call.finished.key) if call.outcome in _ENTERED else None
+    same = (call.id, _name(call), call.arguments)
+    return next((r for r in rows.values() if (r.call, r.tool, r.arguments) == same), None)
+
+
+def _by_its_events(call: LoggedCall, state: State) -> Write:
+    match call.finished:
+        case None if state.end:
+            note = "The run ended first."
+        case None if state.request and state.request.id == call.request:
+            note = f"Waiting for approval {call.request}."
+        case None:
+            note = "Not reached yet."
+        case finished if finished.outcome == "duplicate":
+            note = "Not repeated: it had been done before."
+        case finished:
+            note = finished.result.text
+    return Write(
+        standing=_ENTERED.get(call.outcome, "not_done"),
+        call=call.id,
+        tool=_name(call),
+        arguments=call.arguments,
+        key=call.finished.key if call.finished else None,
+        notes=(note,) if note else (),
+    )
+
+
+def _name(call: LoggedCall) -> str:
+    return f"undo {call.tool}" if call.undoes else call.tool
+
+
+def _learnt(row: Effect) -> Iterator[str]:
+    if row.state == "undone":
+        yield "Undone afterwards."
+    elif row.state == "in_flight":
+        yield "It was begun, and has not reported back."
+    elif row.state == "unknown":
+        yield f"{(row.result.text or WORKER_LOST).rstrip('.')}."
+    elif row.state == "not_performed" and row.result.text:
+        yield row.result.text
+    if row.attempt > 1:
+        yield f"Its key was entered {row.attempt} times."
+    if row.resolved_by:
+        yield f"An unknown outcome was settled by {row.resolved_by}."
+    for late in row.late:
+        said = "happened" if late.state == "succeeded" else "did not happen"
+        yield f"Attempt {late.attempt} reported late that it {said}."
+        if late.contradicts:
+            yield "That contradicts what had been said: it may have happened twice, or never."

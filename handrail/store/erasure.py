@@ -1,0 +1,92 @@
+"""Takes a run's content, or all of a run, out of the store."""
+
+import sys
+
+import sqlalchemy as sa
+
+from handrail.engine.events import Content, Started
+from handrail.engine.views import Run
+from handrail.store import ledger, runs, tables
+from handrail.store.tables import effects, events, executions, journals, pools
+from handrail.text import to_json
+
+PLACEHOLDER = "(erased)"
+# No attempt is scheduled this late, so nothing can write to an erased run's journal again.
+_SEALED = sys.float_info.max
+# As a row's owner. Once its run's events are gone, nothing else says what kind of key it holds.
+_BUSINESS_KEY = f"{ledger.ERASED} business key"
+
+
+def holds_content(db: sa.Connection, run_id: str) -> bool:
+    """False for a run that was erased or removed."""
+    fence = db.scalar(sa.select(journals.c.fence).where(journals.c.run_id == run_id))
+    return fence is not None and fence != _SEALED
+
+
+def erase(db: sa.Connection, run: Run) -> None:
+    """Leave only ids, names of agents and tools, times, totals and hashes."""
+    if not holds_content(db, run.id):
+        return
+    _erase_effects(db, run.id)
+    _erase_row(db, run)
+    for table, blank in (
+        (events, {"salt": "", "body": "", "command": None}),
+        (journals, {"cancel": None, "live": None, "fence": _SEALED}),
+        (executions, {"history": None}),
+    ):
+        db.execute(table.update().where(table.c.run_id == run.id), blank)
+    _delete(db, run.id, tables.blobs, tables.notices)
+
+
+def remove(db: sa.Connection, run: Run) -> None:
+    """Leave only the business keys that the run holds, and its share of its tenant's spend."""
+    erase(db, run)
+    holds_key = sa.and_(effects.c.owner == _BUSINESS_KEY, effects.c.state == "succeeded")
+    db.execute(effects.delete().where(effects.c.run_id == run.id, ~holds_key))
+    db.execute(pools.delete().where(pools.c.name.startswith(f"run/{run.id}/", autoescape=True)))
+    db.execute(tables.runs.delete().where(tables.runs.c.id == run.id))
+    _delete(db, run.id, events, journals, executions, tables.reservations)
+
+
+def wipe_free_space(db: sa.Connection) -> bool:
+    """Rewrite the file and empty its log, as both hold old rows. False if a reader blocks it."""
+    db.exec_driver_sql("COMMIT")  # Neither statement runs inside a transaction.
+    db.exec_driver_sql("VACUUM")
+    return not db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+
+
+def _erase_effects(db: sa.Connection, run_id: str) -> None:
+    first = sa.select(events.c.body).where(events.c.run_id == run_id, events.c.seq == 1)
+    tools = Started.model_validate_json(db.execute(first.limit(1)).scalar_one()).agent.tools
+    for row in ledger.of_run(db, run_id):
+        once_per = row.tool in tools and tools[row.tool].once_per
+        late = [each.model_copy(update={"result": Content()}).model_dump() for each in row.late]
+        blank = {
+            "owner": _BUSINESS_KEY if once_per else ledger.ERASED,
+            "arguments": "{}",
+            "result": "{}",
+            "resolved_by": row.resolved_by and PLACEHOLDER,
+            "late": to_json(late),
+        }
+        db.execute(effects.update().where(effects.c.key == row.key), blank)
+
+
+def _erase_row(db: sa.Connection, run: Run) -> None:
+    blank = {
+        "status_text": "its content was erased",
+        "started_by": PLACEHOLDER,
+        "origin": run.origin and run.origin.model_copy(update={"inherited": None}),
+        **dict.fromkeys(("output", "last_error", "warning")),
+        **dict.fromkeys(("requests", "proposals", "refusals"), ()),
+    }
+    runs.update(db, run.model_copy(update=blank))
+    columns: dict[str, str | None] = {"goal": PLACEHOLDER}
+    # A promotion's key is Handrail's own, and keeps its draft from being carried out twice.
+    if not run.origin or run.origin.kind != "promotion":
+        columns |= {"idempotency_key": None, "request_digest": None}
+    db.execute(tables.runs.update().where(tables.runs.c.id == run.id), columns)
+
+
+def _delete(db: sa.Connection, run_id: str, *which: sa.Table) -> None:
+    for table in which:
+        db.execute(table.delete().where(table.c.run_id == run_id))
