@@ -14,6 +14,7 @@ Results go to `out`, progress to `err`. Pass what a user, model or tool wrote th
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,7 @@ class Exit(IntEnum):
     TIMED_OUT = 124
     INTERRUPTED = 130
     PIPE_CLOSED = 141
+    TERMINATED = 143
 
 
 class _Console(Console):
@@ -124,11 +126,21 @@ def execute(main: Callable[[], Awaitable[int | None]], *, as_json: bool = False)
     """Run a command's coroutine, and exit with the code that it returns."""
     import asyncio
 
-    async def awaited() -> int | None:
+    async def stoppable() -> int | None:
+        # Like Ctrl-C, these cancel the command, which can then stop any stack that it started.
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) != signal.SIG_IGN:
+                loop.add_signal_handler(ending, task.cancel)
         return await main()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's `&` turns it off.
     with reporting(as_json=as_json):
-        code = asyncio.run(awaited())
+        try:
+            code = asyncio.run(stoppable())
+        except asyncio.CancelledError:
+            code = Exit.TERMINATED
     raise typer.Exit(int(code or Exit.OK))
 
 
@@ -153,6 +165,11 @@ def print_error(message: str, *, kind: str, as_json: bool) -> None:
     err.print(Text.assemble(("error: ", "bold red"), plain(message)), soft_wrap=True)
     if as_json:
         print_json({"error": message, "kind": kind})
+
+
+def examples(*lines: str) -> str:
+    """A command's `epilog`."""
+    return "\n\n".join(f"[dim]$[/] handrail {each}" for each in lines)
 
 
 def silence_temporal() -> None:

@@ -1,0 +1,85 @@
+"""Stays with a run: tells its steps, shows a live line, and hands its requests to a decider."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from handrail.cli import layout
+from handrail.cli.narration import Narrator
+from handrail.cli.plumbing import err, line, note, plain
+from handrail.client import Client
+from handrail.engine.views import Run
+from handrail.results import Update
+
+Decider = Callable[[Client, Run], Awaitable[bool]]
+"""Sees to a run's open request. False leaves the run waiting."""
+
+_LIVE_LINES = 6
+_NO_WORKER_SECONDS = 8
+
+
+async def follow(client: Client, run: Run, decide: Decider | None = None) -> Update:
+    """Until the run ends, or has a request that `decide` leaves open."""
+    narrator, footer, seen_to = Narrator(), _Footer(), set[str]()
+    warning = asyncio.create_task(_warn_of_no_worker(client, run))
+    try:
+        async for update in client.watch(run.id):
+            for moment in update.events:
+                narrator.tell(moment.event())
+            footer.show(update)
+            # A request stays open after our decision if that is queued, or others must agree.
+            for waiting in update.waiting:
+                if waiting.requests[0].id not in seen_to:
+                    footer.hide()
+                    if decide is None or not await decide(client, waiting):
+                        return update
+                    seen_to.add(waiting.requests[0].id)
+                    footer.show(update)
+    finally:
+        warning.cancel()
+        footer.hide()
+    return update
+
+
+async def _warn_of_no_worker(client: Client, run: Run) -> None:
+    await asyncio.sleep(_NO_WORKER_SECONDS)
+    if (await client.show(run.id)).waiting_for == "worker":
+        note("No worker has taken the run up yet. `handrail worker` starts one.", "yellow")
+
+
+class _Footer:
+    """Streamed text, status and spend, redrawn in place. Without a terminal it shows nothing."""
+
+    _update: Update
+
+    def __init__(self) -> None:
+        self._spinner = Spinner("dots", style="cyan")
+        self._live: Live | None = None
+
+    def show(self, update: Update) -> None:
+        self._update = update
+        if err.is_interactive and not self._live:
+            self._live = Live(console=err, transient=True, get_renderable=self._draw)
+            self._live.start()
+
+    def hide(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _draw(self) -> RenderableType:
+        run, width = self._update.run, max(err.width - 2, 20)
+        streamed = plain(self._update.live.strip(), "dim italic").wrap(err, width)
+        figures = f"  {layout.spend(run)}"
+        status = Text.assemble(
+            self._spinner.render(time.monotonic()),  # type: ignore[arg-type]
+            " ",
+            line(run.status_text, width=max(width - len(figures), 10)),
+            (figures, "dim"),
+        )
+        return Group(*(Text("  ") + each for each in streamed[-_LIVE_LINES:] if each), status)

@@ -1,0 +1,87 @@
+"""Sends one deciding or controlling command, and reports its verdict."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from handrail.cli.layout import say, status
+from handrail.cli.plumbing import err, line, note, out, plain, print_result, with_client
+from handrail.cli.run_view import print_next
+from handrail.errors import ConfigError
+from handrail.text import decode_file, from_json
+
+if TYPE_CHECKING:
+    from handrail.client import Client
+    from handrail.results import Verdict
+
+Command = Callable[["Client"], Awaitable["Verdict"]]
+
+_OWN_WORKER_PATIENCE = "2m"
+
+
+def send(run: str, command: Command, *, done: str, by: str | None, as_json: bool) -> NoReturn:
+    """`done` is what is printed if the command is accepted."""
+
+    async def work(client: "Client") -> None:
+        from handrail.workers.embedded import is_provided
+
+        await client.show(run)  # A wrong id should not have to wait for a stack.
+        if is_provided(client.config):
+            verdict = await command(client)
+        else:
+            verdict = await _see_through(client, command, cancelled=done == "cancelled")
+        print_result(verdict, lambda verdict: _print_verdict(verdict, done), as_json=as_json)
+
+    with_client(work, as_json=as_json, by=by)
+
+
+async def _see_through(client: "Client", command: Command, *, cancelled: bool) -> "Verdict":
+    """Nobody else will carry the run on from here, so stay until it next comes to rest."""
+    from handrail.cli.attending import come_to_rest, stack_at_hand
+    from handrail.client import Client
+    from handrail.workers.embedded import steady
+
+    patient = Client(
+        client.config, by=client.actor.name, channel="cli", patience=_OWN_WORKER_PATIENCE
+    )
+    async with patient, stack_at_hand(patient):
+        async with steady(patient.config):
+            verdict = await command(patient)
+        if not verdict.run.ended and not verdict.run.requests:
+            note("Staying until the run ends or needs a person. Ctrl-C loses nothing.")
+        run = await come_to_rest(patient, verdict.run, cancelled=cancelled)
+    return verdict.model_copy(update={"run": run})
+
+
+def _print_verdict(verdict: "Verdict", done: str) -> None:
+    run = verdict.run
+    if verdict.status == "queued":
+        say(out, plain(verdict.text, "yellow"))
+        return note("No worker answered. If none is up, `handrail worker` starts one.")
+    said = done if verdict.status == "accepted" else f"unchanged: {verdict.text}"
+    say(out, plain(said, "green"))
+    say(out, "Run ", (run.id, "bold"), " ", status(run), "  ", line(run.status_text, "dim", 300))
+    print_next(err, run)
+
+
+def text_or_file(given: str) -> str:
+    """`given`, or for `@path` the file's text."""
+    if not given.startswith("@"):
+        return given
+    path = Path(given[1:]).expanduser()
+    try:
+        return decode_file(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_edit(given: str) -> dict[str, Any]:
+    hint = """Write it like '{"cents": 500}', or name a file: @edit.json."""
+    text = text_or_file(given)
+    try:
+        edit = from_json(text)
+    except ValueError as error:
+        raise ConfigError(f"--edit is not valid JSON: {error}. {hint}") from None
+    if not isinstance(edit, dict):
+        raise ConfigError(f"--edit is not a JSON object. {hint}")
+    return edit

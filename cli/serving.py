@@ -1,0 +1,84 @@
+"""`dev` and `worker`: processes that run until they are told to stop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlencode
+
+from rich.text import Text
+
+from handrail import search_attributes
+from handrail.cli.attending import LogFormat
+from handrail.cli.layout import say
+from handrail.cli.plumbing import line, note, out, silence_temporal
+from handrail.config import Config
+from handrail.connection import uses_embedded_stack
+from handrail.errors import ConfigError
+from handrail.loading import load_app
+from handrail.pinning import check_tenants
+from handrail.workers.embedded import lasting_stack
+
+
+async def serve_stack(*, with_worker: bool) -> None:
+    config = Config.load()
+    if not uses_embedded_stack():
+        raise ConfigError(
+            "Temporal's settings name a server, so no command would use the embedded one. "
+            "Run `handrail worker`, or unset TEMPORAL_ADDRESS and TEMPORAL_PROFILE."
+        )
+    app = load_app(config) if with_worker else None
+    if app:
+        check_tenants(config, app)
+    async with _until_stopped() as held:
+        server = await held.enter_async_context(lasting_stack(config, app, report=note))
+        _ready(
+            f"Temporal UI at {server.ui_url}",
+            waiting=waiting_runs_url(server.ui_url),
+            temporal=server.address,
+            agents=", ".join(app.agents) if app else "none, until `handrail worker` runs",
+            state=str(config.state_dir),
+        )
+        await server.supervise()
+
+
+async def serve_worker() -> None:
+    from handrail.workers.worker import running_worker
+
+    config = Config.load()
+    app = load_app(config)
+    async with _until_stopped() as held:
+        temporal = (await held.enter_async_context(running_worker(config, app))).temporal
+        _ready(
+            f"worker on the task queue {config.task_queue}",
+            temporal=f"{temporal.service_client.config.target_host}, {temporal.namespace}",
+            agents=", ".join(app.agents),
+        )
+        await asyncio.Event().wait()
+
+
+def waiting_runs_url(ui_url: str) -> str:
+    query = urlencode({"query": f'{search_attributes.STATUS.name}="waiting_human"'})
+    return f"{ui_url}/namespaces/default/workflows?{query}"
+
+
+@asynccontextmanager
+async def _until_stopped() -> AsyncIterator[AsyncExitStack]:
+    """A signal is how these commands are meant to end, so it is no failure."""
+    silence_temporal()
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormat())
+    logging.basicConfig(handlers=[handler])
+    async with AsyncExitStack() as held:
+        try:
+            yield held
+        except asyncio.CancelledError:
+            note("Stopping. Writes under way finish first, and open runs are kept.")
+    note("Stopped.")
+
+
+def _ready(headline: str, **facts: str) -> None:
+    # No style on the first word: scripts look for it at the very start of a line.
+    rows = [Text.assemble("ready     ", line(headline, "bold"))]
+    rows += [Text.assemble((f"{name:10}", "dim"), line(f, width=400)) for name, f in facts.items()]
+    say(out, Text("\n").join(rows))

@@ -1,0 +1,168 @@
+"""The embedded stack: a project's Temporal server, store and worker, in one process.
+
+A stack is *lasting* (`handrail dev`) or *temporary* (a command's own, for as long as it runs).
+Commands share whichever is up, and a temporary one gives way to a lasting one.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Literal
+
+from handrail.agents import App
+from handrail.config import Config
+from handrail.connection import uses_embedded_stack
+from handrail.discovery import ProcessId, find_stack
+from handrail.errors import ConfigError
+from handrail.workers.dev_server import DevServer, StackRunning
+
+Report = Callable[[str], None]
+_Role = Literal["lasting", "temporary", "sending", "leaving"]
+
+_POLL_SECONDS = 0.1
+_LINGER_SECONDS = 60
+
+
+@asynccontextmanager
+async def embedded_stack(
+    config: Config, app: App | None, *, report: Report = lambda _: None
+) -> AsyncIterator[DevServer]:
+    """The server and, given an app, a worker. Raises `StackRunning` if the project has one up."""
+    if app is not None:
+        # Slow, so done before the server is up: from then on, commands expect a worker.
+        from handrail.workers.worker import running_worker
+    async with AsyncExitStack() as held:
+        server = await held.enter_async_context(DevServer(config, report=report))
+        if app is not None:
+            await held.enter_async_context(running_worker(config, app))
+        yield server
+
+
+@asynccontextmanager
+async def lasting_stack(
+    config: Config, app: App | None, *, report: Report
+) -> AsyncIterator[DevServer]:
+    """`embedded_stack`, once any temporary stack has made way."""
+    async with AsyncExitStack() as held:
+        is_first = not _playing(config, "lasting")
+        held.enter_context(_play(config, "lasting"))
+        while True:
+            may_give_way = is_first and _playing(config, "temporary")
+            try:
+                server = await held.enter_async_context(embedded_stack(config, app, report=report))
+                break
+            except StackRunning:
+                if not may_give_way:
+                    raise
+                await asyncio.sleep(_POLL_SECONDS)
+        yield server
+
+
+def is_provided(config: Config) -> bool:
+    """Whether there is a Temporal that does not depend on some passing command."""
+    if not uses_embedded_stack():
+        return True
+    stack = find_stack(config)
+    return stack is not None and stack.owner not in _playing(config, "temporary")
+
+
+@asynccontextmanager
+async def temporary_stack(
+    config: Config, app: Callable[[], App] | None, *, report: Report
+) -> AsyncIterator[None]:
+    """Starts a stack whenever, during the block, the project has none. Use `steady` to reach it.
+
+    The app is loaded only if that happens. With an outside Temporal, this does nothing.
+    """
+    if not uses_embedded_stack():
+        yield
+        return
+    try:
+        with _play(config, "temporary"):
+            async with asyncio.TaskGroup() as tasks:
+                keeper = tasks.create_task(_keep_up(config, app, report))
+                yield
+                keeper.cancel()
+    except BaseExceptionGroup as group:
+        raise group.exceptions[0] from None
+
+
+@asynccontextmanager
+async def steady(config: Config) -> AsyncIterator[None]:
+    """Within `temporary_stack`: waits until a stack is up, and keeps its owner from stopping it."""
+    if not uses_embedded_stack():
+        yield
+        return
+    while True:
+        # Each side announces itself before it looks for the other, so one of them always yields.
+        with _play(config, "sending"):
+            if (owner := _owner(config)) and owner not in _playing(config, "leaving"):
+                yield
+                return
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _keep_up(config: Config, app: Callable[[], App] | None, report: Report) -> None:
+    def is_vacant() -> bool:
+        return not _owner(config) and not _playing(config, "lasting")
+
+    while True:
+        await _until(is_vacant)
+        report("No stack is up. Starting one for as long as this command needs it.")
+        while is_vacant():
+            with suppress(StackRunning):  # Another command is starting or stopping its own.
+                await _stand_in(config, app() if app else None, report)
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _stand_in(config: Config, app: App | None, report: Report) -> None:
+    """Run the stack until a lasting one wants its place, or until cancelled."""
+    async with AsyncExitStack() as farewell, embedded_stack(config, app, report=report) as server:
+        supervising = asyncio.create_task(server.supervise())
+        try:
+            await _until(lambda: supervising.done() or _playing(config, "lasting"))
+            if supervising.done():
+                supervising.result()
+        finally:
+            supervising.cancel()
+            farewell.enter_context(_play(config, "leaving"))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    await _until(lambda: not _playing(config, "sending"))
+
+
+async def _until(holds: Callable[[], object]) -> None:
+    while not holds():  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _owner(config: Config) -> ProcessId | None:
+    """Who runs the stack that is up. A server whose owner was killed has nobody."""
+    stack = find_stack(config)
+    return stack.owner if stack and stack.owner.is_alive() else None
+
+
+@contextmanager
+def _play(config: Config, role: _Role) -> Iterator[None]:
+    """Tell the project's other commands, through a file, what this process is doing."""
+    me = ProcessId.of(os.getpid())
+    mark = config.state_dir / "roles" / f"{role}_{me.pid}_{me.created}"
+    try:
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    except OSError as error:
+        raise ConfigError(
+            f"{config.state_dir} cannot hold the stack's state: {error.strerror}. "
+            "Make it a folder that you can write to."
+        ) from None
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def _playing(config: Config, role: _Role) -> list[ProcessId]:
+    marks = (mark.name.split("_") for mark in config.state_dir.glob(f"roles/{role}_*_*"))
+    players = (ProcessId(int(pid), float(created)) for _, pid, created in marks)
+    return [player for player in players if player.is_alive()]
