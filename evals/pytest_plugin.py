@@ -15,6 +15,48 @@ if TYPE_CHECKING:
     from handrail.workers.dev_server import DevServer
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("handrail_cases", "Files to collect as cases, such as *.case.yaml", type="args")
+    parser.addini(
+        "handrail_config", "The cases' handrail.toml, if it is not in a folder above them"
+    )
+    parser.addoption(
+        "--handrail-live", action="store_true", help="Play cases with the project's real models"
+    )
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
+    if any(map(file_path.match, parent.config.getini("handrail_cases"))):
+        return CaseFile.from_parent(parent, path=file_path)
+    return None
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        def case(temporal_server: "DevServer", temporal_root: Path) -> None:
+            from handrail.errors import HandrailError
+            from handrail.evals.testing import assert_case_passes
+
+            settings = self.config.getini("handrail_config")
+            try:
+                return assert_case_passes(
+                    self.path,
+                    config=self.config.rootpath / settings if settings else None,
+                    recorded_model=not self.config.getoption("handrail_live"),
+                    server_root=temporal_root,
+                )
+            except (AssertionError, HandrailError) as error:
+                failure = str(error)
+            pytest.fail(failure, pytrace=False)
+
+        yield _CaseTest.from_parent(self, name=self.path.name.partition(".")[0], callobj=case)
+
+
+class _CaseTest(pytest.Function):
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
 @pytest.fixture(scope="session")
 def temporal_root(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return tmp_path_factory.mktemp("temporal")

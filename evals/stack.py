@@ -1,9 +1,10 @@
 """A real Temporal server, store and worker around an app, with a scripted model: for tests."""
 
 import asyncio
+import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,19 @@ class Stack:
 
 def _id(run: Run | str) -> str:
     return run if isinstance(run, str) else run.id
+
+
+@contextmanager
+def ignoring_outside_temporal(folder: Path) -> Iterator[None]:
+    """Tests must never reach the Temporal that the developer's shell or profile points at."""
+    hidden = {name: os.environ.pop(name) for name in [*os.environ] if name.startswith("TEMPORAL_")}
+    (profiles := folder / "no-profiles.toml").touch()
+    os.environ["TEMPORAL_CONFIG_FILE"] = str(profiles)
+    try:
+        yield
+    finally:
+        os.environ.pop("TEMPORAL_CONFIG_FILE", None)
+        os.environ.update(hidden)
 
 
 @asynccontextmanager

@@ -1,0 +1,169 @@
+"""YAML that holds JSON data and nothing else. `no`, `007` and `2026-03-01` are text."""
+
+import io
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
+from ruamel.yaml.scalarstring import (
+    DoubleQuotedScalarString,
+    FoldedScalarString,
+    LiteralScalarString,
+)
+
+from handrail.text import from_json, one_line, storable
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+# What this reader takes as text, but an editor or an older reader would not.
+_MISREAD = re.compile(r"y|n|yes|no|on|off|true|false|null|[-+.]?[0-9][\w:.,+-]*", re.IGNORECASE)
+_MOST_VALUES = 2_000_000  # Aliases can make a small file enormous.
+_WIDTH = 96
+
+
+def load(text: str) -> Any:
+    """Raises ValueError, naming the line."""
+    with suppress(ValueError):
+        # YAML is nearly a superset of JSON, but not for tabs and escaped emoji.
+        return storable(json.loads(text, object_pairs_hook=_without_repeats))
+    return storable(_Reader().data(_compose(text)))
+
+
+def line_of(text: str, path: tuple[int | str, ...]) -> int | None:
+    """The line of the value at `path`, or of the nearest one that holds it."""
+    try:
+        node = _compose(text)
+    except ValueError:
+        return None
+    line = None
+    for part in path:
+        if isinstance(node, MappingNode) and (
+            pairs := [p for p in node.value if p[0].value == part]
+        ):
+            marked, node = pairs[0]
+        elif isinstance(node, SequenceNode) and isinstance(part, int) and part < len(node.value):
+            marked = node = node.value[part]
+        else:
+            break
+        line = marked.start_mark.line + 1
+    return line
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(data := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return data
+
+
+def _compose(text: str) -> Node | None:
+    try:
+        node: Node | None = YAML(typ="base", pure=True).compose(text)
+    except MarkedYAMLError as error:
+        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
+    except YAMLError as error:
+        raise ValueError(one_line(str(error).partition("\n")[0])) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return node
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def data(self, node: Node | None, depth: int = 0) -> Any:
+        if node is None:
+            return None
+        self._values += 1
+        if self._values > _MOST_VALUES or depth > 64:
+            raise _wrong(node, "it is too large or too deep once its aliases are filled in")
+        if isinstance(node, SequenceNode):
+            return [self.data(item, depth + 1) for item in node.value]
+        if isinstance(node, MappingNode):
+            return self._mapping(node, depth)
+        return _scalar(node)
+
+    def _mapping(self, node: MappingNode, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, item in node.value:
+            if not isinstance(key.value, str):
+                raise _wrong(key, "a key must be text")
+            if key.value in own:
+                raise _wrong(key, f"{key.value!r} is given twice")
+            value = self.data(item, depth + 1)
+            if key.value == "<<" and not key.style and isinstance(value, dict):
+                merged |= value
+            else:
+                own[key.value] = value
+        return merged | own
+
+
+def _scalar(node: Any) -> Any:
+    if node.style:
+        return node.value
+    if node.value.lower() in _WORDS:
+        return _WORDS[node.value.lower()]
+    with suppress(ValueError):
+        return from_json(node.value) if _NUMBER.fullmatch(node.value) else node.value
+    return node.value
+
+
+def _wrong(node: Node, problem: str) -> ValueError:
+    return ValueError(f"line {node.start_mark.line + 1}: {problem}")
+
+
+class _Representer(RoundTripRepresenter):
+    """Writes `null`, where the default is to write nothing."""
+
+
+_Representer.add_representer(type(None), SafeRepresenter.represent_none)
+
+
+def dump(data: Any) -> str:
+    """Text that `load` reads back as exactly `data`."""
+    # The emitter spoils some odd texts when it folds them, so each form is tried by reading it.
+    for width in (_WIDTH, 2**30):
+        yaml, text = YAML(), io.StringIO()
+        yaml.Representer, yaml.width = _Representer, width
+        yaml.indent(mapping=2, sequence=4, offset=2)
+        with suppress(ValueError, YAMLError):
+            yaml.dump(_styled(data, fold=width == _WIDTH), text)
+            if json.dumps(load(text.getvalue())) == json.dumps(data):
+                return text.getvalue()
+    return json.dumps(data, indent=2) + "\n"
+
+
+def _styled(value: Any, *, fold: bool) -> Any:
+    if isinstance(value, str):
+        return _styled_text(value, fold=fold)
+    if isinstance(value, dict):
+        styled: Any = CommentedMap(
+            (_styled_text(key, fold=False), _styled(item, fold=fold)) for key, item in value.items()
+        )
+    elif isinstance(value, list):
+        styled = CommentedSeq(_styled(item, fold=fold) for item in value)
+    else:
+        return value
+    items = value.values() if isinstance(value, dict) else value
+    flat = not any(isinstance(item, dict | list) or "\n" in str(item) for item in items)
+    if flat and len(json.dumps(value)) <= 60:
+        styled.fa.set_flow_style()
+    return styled
+
+
+def _styled_text(text: str, *, fold: bool) -> str:
+    lines = text.split("\n")
+    if _MISREAD.fullmatch(text) or not all(line.isprintable() for line in lines):
+        return DoubleQuotedScalarString(text)
+    if any(line != line.rstrip() for line in lines) or text[:1].isspace():
+        return DoubleQuotedScalarString(text)
+    if len(lines) > 1:
+        return LiteralScalarString(text)
+    return FoldedScalarString(text) if fold and len(text) > 70 and " " in text else text

@@ -1,0 +1,113 @@
+"""An app and settings that look like the real ones to a model, and can touch nothing."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from handrail.agents import Agent, App
+from handrail.config import ApprovalSettings, Config, ModelSettings, Price, Tenant
+from handrail.context import Context
+from handrail.engine.terms import Pace
+from handrail.evals.variants import rebuilt
+from handrail.prices import price_of
+from handrail.tools import Arguments, Tool
+from handrail.units import format_duration
+from handrail.waiting import Polled
+
+Serve = Callable[[Context, str, Arguments], Awaitable[Any]]
+
+_AT_ONCE = Pace(at_most=0.001, every=0.001)
+
+
+def stand_in_app(app: App, serve: Serve) -> App:
+    """Every tool keeps its name, schema, effect and gates, and gets its result from `serve`."""
+
+    def change(agent: Agent) -> Agent:
+        tools = [_stand_in(t, serve) if isinstance(t, Tool) else t for t in agent.tools]
+        return replace(agent, tools=tools)
+
+    return rebuilt(app, change)
+
+
+def _stand_in(tool: Tool, serve: Serve) -> Tool:
+    # A wait stays one, since the engine lets a write be repeated after it. It is over at once.
+    waits = tool.kind in ("sleep", "poll", "callback")
+
+    async def handler(ctx: Context, arguments: Arguments) -> Any:
+        if tool.kind == "sleep":
+            return Polled(f"Waited {format_duration(arguments['seconds'])}.", done=True)
+        result = await serve(ctx, tool.name, arguments)
+        return Polled(result, done=True) if waits else result
+
+    # Built anew and not copied, so that no hook of the real tool can come along.
+    return Tool(
+        name=tool.name,
+        description=tool.description,
+        parameters=tool.parameters,
+        signature=tool.signature,
+        handler=handler,
+        effect=tool.effect,
+        max_output=tool.max_output,
+        dedupe=tool.dedupe,
+        once_per=tool.once_per,
+        approval=tool.approval and replace(tool.approval, expiry=None),
+        kind="poll" if waits else "code",
+        pace=_AT_ONCE if waits else None,
+    )
+
+
+def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Config:
+    """The project's models and its tenants' rules, without its store, caps, slots or webhooks."""
+
+    def anchored(reference: str) -> str:
+        source, _, name = reference.partition(":")
+        return f"file:{config.root / Path(name).expanduser()}" if source == "file" else reference
+
+    def timeless(rule: ApprovalSettings) -> ApprovalSettings:
+        return rule.model_copy(update={"expiry": None})
+
+    tenants = {
+        name: Tenant(
+            autonomy="production",
+            secrets={key: anchored(value) for key, value in tenant.secrets.items()},
+            model_keys={key: anchored(value) for key, value in tenant.model_keys.items()},
+            tools=tenant.tools,
+            approval=timeless(tenant.approval),
+            approval_for={tool: timeless(rule) for tool, rule in tenant.approval_for.items()},
+        )
+        for name, tenant in ({"default": Tenant()} | config.tenants).items()
+    }
+    models = {
+        name: model.model_copy(update={"api_key": model.api_key and anchored(model.api_key)})
+        for name, model in config.models.items()
+    }
+    settings = {"root": root, "store": f"sqlite:///{store}", "task_queue": queue}
+    return Config.parse(
+        settings
+        | {"currency": config.currency, "lost_after": "60s", "models": models, "tenants": tenants}
+    )
+
+
+def with_recorded_model(config: Config, app: App, url: str) -> tuple[Config, App]:
+    """Each agent asks `url` for a model of its own name, at the price of its usual model."""
+
+    def stand_in(agent: Agent) -> ModelSettings:
+        usual = config.models.get(agent.model)
+        rates = price_of(usual, config.currency) if usual else None
+        tier = rates.tiers[0] if rates else None
+        price = Price(input=tier.input if tier else 0, output=tier.output if tier else 0)
+        return ModelSettings(base_url=url, model=agent.name, price=price)
+
+    def change(agent: Agent) -> Agent:
+        large = agent.escalate_to and f"recorded {agent.name}, escalated"
+        return replace(agent, model=f"recorded {agent.name}", escalate_to=large)
+
+    recorded = rebuilt(app, change)
+    models = {
+        lane: stand_in(app.agent(agent.name))
+        for agent in recorded.agents.values()
+        for lane in filter(None, (agent.model, agent.escalate_to))
+    }
+    tenants = {n: t.model_copy(update={"model_keys": {}}) for n, t in config.tenants.items()}
+    return config.model_copy(update={"models": models, "tenants": tenants}), recorded
