@@ -18,7 +18,7 @@ from handrail.digests import digest
 from handrail.engine.terms import Autonomy
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, NotFound, choices
-from handrail.store import runs, tables
+from handrail.store import runs
 from handrail.tabular import BadLine, Record, column_name, quoted, records
 from handrail.text import byte_size, one_line, to_json
 from handrail.vault import Vault
@@ -225,7 +225,7 @@ def _clashes(db: sa.Connection, agent: str, plans: Sequence[_Plan]) -> list[BadL
         earlier, holder = first.setdefault((plan.tenant, plan.key), plan), None
         if earlier.goal != plan.goal:
             holder = f"line {earlier.line}"
-        elif (run := _holder(db, plan)) and (
+        elif (run := runs.started_under(db, plan.tenant, plan.key)) and (
             (run.agent, run.goal, run.autonomy) != (agent, plan.goal, plan.level)
         ):
             holder = f"run {run.id}"
@@ -233,9 +233,3 @@ def _clashes(db: sa.Connection, agent: str, plans: Sequence[_Plan]) -> list[BadL
             problem = f"the idempotency key {quoted(plan.key)} is that of {holder}, another job"
             problems.append(BadLine(plan.line, f"{problem}. Give this row a new key."))
     return problems
-
-
-def _holder(db: sa.Connection, plan: _Plan) -> Run | None:
-    same = (tables.runs.c.tenant == plan.tenant, tables.runs.c.idempotency_key == plan.key)
-    run_id = db.scalar(sa.select(tables.runs.c.id).where(*same))
-    return runs.get(db, run_id) if run_id else None

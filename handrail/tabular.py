@@ -31,6 +31,8 @@ _NOT_WESTERN = re.compile(
     r"[\u0192\u02c6\u02dc\u201a\u2020\u2021\u2030\u0160\u0161\u0178\u017d\u017e¤¥¦¨¬¯¶\xb8¹¾ÐÝÞðýþ]"
     r"|[À-ÿ]{4}|[^\W\d][¡-©¬®°-³¼-¿„][^\W\d]"
 )
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)(:[ \d.,]*( rows)?)?", re.IGNORECASE)
+_JSON = re.compile(r"""(\s|(#|//|```).*\n)*+(\[\s*)?\{\s*["'}]""")
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 
 
@@ -59,14 +61,15 @@ def records(data: bytes, wanted: Collection[str]) -> Iterator[Record | BadLine]:
     """Each row, or what is wrong with it. The header is the row that has the `wanted` columns."""
     try:
         text = _decode(data).replace("\r\n", "\n").replace("\r", "\n")
-        is_json = re.match(r'[\s\ufeff]*(\[\s*)?\{\s*["\'}]', text)
-        yield from _json_lines(text) if is_json else _csv(text, wanted)
+        yield from _json_lines(text) if _JSON.match(text) else _csv(text, wanted)
     except BadLine as problem:
         yield problem
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", well_formed(text)).strip().strip("\ufeff\u200b").strip()
+    """Without the invisible differences that saving again makes."""
+    text = unicodedata.normalize("NFC", well_formed(text)).replace("\xa0", " ")
+    return text.strip().strip("\ufeff\u200b").strip()
 
 
 def _decode(data: bytes) -> str:
@@ -114,13 +117,19 @@ def _json_cells(source: str) -> dict[str, str]:
     if not isinstance(plain, dict):
         raise ValueError("it is not an object")
     # Numbers keep their spelling, so that 12.50 is the same cell as in a CSV file.
-    pairs = json.loads(source, parse_float=str, parse_int=str, object_pairs_hook=list)
+    pairs = json.loads(
+        source, parse_float=str, parse_int=str, parse_constant=_nothing, object_pairs_hook=list
+    )
     cells: dict[str, str] = {}
     for key, value in pairs:
         if column_name(key) in cells:
             raise ValueError(f"it has the key {quoted(key)} twice")
-        cells[column_name(key)] = _cell(value if isinstance(value, str) else plain[key])
+        cells[column_name(key)] = _cell(plain[key] if isinstance(value, list) else value)
     return cells
+
+
+def _nothing(_: str) -> None:
+    """Python and pandas write NaN for a missing value."""
 
 
 def _cell(value: Any) -> str:
@@ -148,6 +157,8 @@ def _csv(text: str, wanted: Collection[str]) -> Iterator[Record | BadLine]:
             shown = quoted(delimiter.join(cells))
             problem = f"{shown} does not have the header's {width} cells, split at {delimiter!r}"
             yield BadLine(line, f"{problem}. {fix}.")
+        elif _TOTAL.fullmatch(first := next(filter(None, cells))):
+            yield BadLine(line, f"{quoted(first)} begins a row of sums, not a job. Remove it.")
         else:
             yield Record(line, {n: cell for n, cell in zip(names, cells, strict=False) if n})
 
