@@ -7,7 +7,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -157,13 +157,23 @@ class Command:
         failure = NotPerformed if code in self.not_performed else CommandFailed
         raise failure(f"{self.argv[0]} {self._ending(code)}\n{_last_lines(text)}".strip())
 
+    async def rehearse(self, ctx: Context) -> None:
+        """Raises `NotPerformed` if the command could not start. The program itself is not run."""
+        launch = self._launch(ctx, str(self.argv[0]))
+        if launch.wrapper:
+            output = Output(self.max_bytes, ctx.progress, [])
+            await self._execute(replace(launch, argv=["true"], env=_CLEAN_ENVIRONMENT), output)
+
     def _prepare(self, ctx: Context, arguments: Arguments) -> _Launch:
-        program, *rest = (
+        argv = (
             part.fill(ctx, arguments.get(part.name, part.default))
             if isinstance(part, Slot)
             else part
             for part in self.argv
         )
+        return self._launch(ctx, *argv)
+
+    def _launch(self, ctx: Context, program: str, *rest: str) -> _Launch:
         cwd = locate(self.cwd, ctx)
         with refusing(program):
             if not cwd.is_dir():

@@ -1,0 +1,36 @@
+"""Finds what would keep a host tool from working, without calling it."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+from handrail.context import Context
+from handrail.errors import NotPerformed
+from handrail.host.commands import Command
+from handrail.host.files import Roots
+from handrail.host.folders import Folder, locate
+from handrail.host.http import Endpoint
+from handrail.tools import Tool
+
+Trial = Callable[[Context], Awaitable[object]]
+
+
+def trials(tool: Tool) -> Iterator[Trial]:
+    """Each raises a `HandrailError` that names the remedy. A tool of another sort has none."""
+    match getattr(tool.handler, "__self__", None):
+        case Command() as command:
+            yield command.rehearse
+        case Endpoint(credential=credential) if credential:
+            yield partial(asyncio.to_thread, credential.value)
+        case Roots() as roots if tool.name.endswith("read_file"):  # One tool speaks for its set.
+            for name, folder in roots.all.items():
+                yield partial(_check_root, name, folder, name in roots.writable)
+
+
+async def _check_root(name: str, folder: Folder, writable: bool, ctx: Context) -> None:
+    path = locate(folder, ctx)
+    if not path.is_dir():
+        raise NotPerformed(f"the root {name!r}, {path}, is not a folder. Create it")
+    if not os.access(path, os.R_OK | os.X_OK | (os.W_OK if writable else 0)):
+        raise NotPerformed(f"the root {name!r}, {path}, is closed to this user. Change its mode")

@@ -1,0 +1,261 @@
+"""Checks every part of a project, and says how to mend what is wrong. It mends nothing itself."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from handrail import pinning
+from handrail.activities.models.probe import Finding, probe
+from handrail.activities.models.servers import ModelServers
+from handrail.agents import App
+from handrail.config import FILE_NAME, Config
+from handrail.connection import (
+    connect,
+    missing_search_attributes,
+    temporal_errors,
+    uses_embedded_stack,
+)
+from handrail.context import Context
+from handrail.discovery import find_stack
+from handrail.engine.terms import Value
+from handrail.engine.views import OPEN
+from handrail.errors import ConfigError, HandrailError
+from handrail.host.checks import trials
+from handrail.loading import load_app
+from handrail.store import Store, notices, pools, runs
+from handrail.stuck import workers_polling
+from handrail.text import one_line
+from handrail.tools import Tool
+from handrail.vault import Vault
+from handrail.workers.grants import Grant, grant_of
+from handrail.workers.temporal_binary import find_temporal
+
+Findings = AsyncIterator[Finding]
+
+_NEARLY_SPENT = 90  # per cent
+_SHORTEST_SCRUBBED = 8  # As the vault has it: a model key such as "none" is left in text.
+
+
+class Check(Value):
+    part: str
+    level: Literal["ok", "warn", "fail"]
+    text: str
+    remedy: str = ""
+    """Empty where the text already ends with one."""
+
+
+class Diagnosis(Value):
+    ok: bool
+    checks: list[Check]
+    grants: list[Grant]
+
+
+async def diagnose(config: Config | str | Path | None = None, app: App | None = None) -> Diagnosis:
+    """Secrets, programs and folders are those of this process, so run it where the worker runs."""
+    try:
+        config = config if isinstance(config, Config) else Config.load(config)
+    except ConfigError as error:
+        failure = Check(part="config", level="fail", text=str(error))
+        return Diagnosis(ok=False, checks=[failure], grants=[])
+    doctor = _Doctor(config, app)
+    checks = await doctor.examine()
+    ok = all(check.level != "fail" for check in checks)
+    return Diagnosis(ok=ok, checks=checks, grants=doctor.grants)
+
+
+class _Doctor:
+    def __init__(self, config: Config, app: App | None) -> None:
+        self._config = config
+        self._app = app
+        self._vault = Vault(config)
+        self.grants: list[Grant] = []
+
+    async def examine(self) -> list[Check]:
+        config = self._config
+        checks = [Check(part="config", level="ok", text=f"The settings in {config.root} load.")]
+        checks += await self._checks("app", self._agents())
+        async with aclosing(ModelServers()) as servers:
+            parts = {
+                "temporal": self._temporal(),
+                "store": self._store(),
+                "secrets": self._secrets(),
+                **{f"model {name}": self._model(servers, name) for name in config.models},
+                "tools": self._tools(),
+            }
+            for more in await asyncio.gather(*map(self._checks, parts, parts.values())):
+                checks += more
+        return checks
+
+    async def _checks(self, part: str, findings: Findings) -> list[Check]:
+        """Whatever goes wrong in one part is its last finding, and the others go on."""
+        found = []
+        try:
+            async for finding in findings:
+                found.append(finding)
+        except HandrailError as error:
+            found.append(Finding("fail", str(error)))
+        except Exception as error:
+            text = one_line(self._vault.scrub(f"{type(error).__name__}: {error}"), 400)
+            found.append(Finding("fail", f"The check broke off: {text}", "Mend that, and retry."))
+        scrub = self._vault.scrub
+        return [
+            Check(part=part, level=each.level, text=scrub(each.text), remedy=scrub(each.remedy))
+            for each in dict.fromkeys(found)
+        ]
+
+    async def _agents(self) -> Findings:
+        config = self._config
+        self._app = app = self._app or load_app(config)
+        if not app.agents:
+            yield Finding("fail", "The app has no agents.", "Give it one: App(Agent(…)).")
+            return
+        yield Finding("ok", f"It has the agents {', '.join(app.agents)}.")
+        try:
+            pinning.check_tenants(config, app)
+        except ConfigError as error:
+            yield Finding("fail", str(error))
+        for agent in app.agents.values():
+            for name, tenant in config.tenants.items():
+                try:
+                    self.grants.append(grant_of(config, agent, name))
+                    budget = agent.budget.limits(config.currency)
+                    pinning.check_models(config, agent, tenant, budget)
+                except HandrailError as error:
+                    yield Finding("fail", f"Agent {agent.name!r} cannot start: {error}")
+
+    async def _temporal(self) -> Findings:
+        config = self._config
+        if uses_embedded_stack() and not find_stack(config):
+            if setting := config.dev.temporal_binary:
+                await find_temporal(_beside(config, setting), lambda _: None)
+            yield Finding("warn", "The embedded stack is not running.", "Run `handrail dev`.")
+            return
+        temporal = await connect(config)
+        where = f"{temporal.service_client.config.target_host}, namespace {temporal.namespace!r}"
+        yield Finding("ok", f"It answers at {where}.")
+        with temporal_errors():
+            if missing := [key.name for key in await missing_search_attributes(temporal)]:
+                remedy = "Run `handrail worker`. It adds them, or prints the command that does."
+                yield Finding("fail", f"It lacks the attributes {', '.join(missing)}.", remedy)
+            else:
+                yield Finding("ok", "Handrail's search attributes are registered.")
+            workers = await workers_polling(temporal, config.task_queue)
+        if workers:
+            yield Finding("ok", f"Workers on {config.task_queue!r}: {', '.join(workers)}.")
+        else:
+            text = f"No worker is taking tasks from {config.task_queue!r}."
+            yield Finding("fail", text, "Run `handrail worker`.")
+
+    async def _store(self) -> Findings:
+        store = Store(self._config.store_url)
+        try:
+            open_runs = await store.write(runs.search, statuses=OPEN)
+            yield Finding("ok", f"It can be written. Open runs: {len(open_runs)}.")
+            async for finding in self._spend(store):
+                yield finding
+            for finding in _undelivered(await store.read(notices.given_up)):
+                yield finding
+        finally:
+            await asyncio.to_thread(store.close)
+
+    async def _spend(self, store: Store) -> Findings:
+        for name, tenant in self._config.tenants.items():
+            for pool in pools.of_tenant(name, tenant.cap, time.time()):
+                if (cap := pool.limits.cost) is None:
+                    continue
+                spent = await store.read(pools.cost, pool)
+                text = f"Spent of {pool.label}: {spent:f} of {cap:f} {self._config.currency}."
+                if spent * 100 < cap * _NEARLY_SPENT:
+                    yield Finding("ok", text)
+                else:
+                    remedy = f"Runs stop at the cap. To allow more, raise tenants.{name}.cap."
+                    yield Finding("warn", text, remedy)
+
+    async def _secrets(self) -> Findings:
+        for setting, reference in _references(self._config):
+            try:
+                self._vault.read(reference, shortest=_SHORTEST_SCRUBBED)
+            except ConfigError as error:
+                remedy = f"Provide it, or correct the setting in {FILE_NAME}."
+                yield Finding("fail", f"{setting}: {error}.", remedy)
+            else:
+                yield Finding("ok", f"{setting}: {reference} is set.")
+
+    async def _model(self, servers: ModelServers, name: str) -> Findings:
+        """Once for each key that some tenant would call it with."""
+        tenants: dict[str | None, str] = {}
+        for tenant in self._config.tenants:
+            try:
+                tenants.setdefault(self._vault.model_key(tenant, name), tenant)
+            except ConfigError as error:
+                yield Finding("warn", f"Not tried with one key: {error}.", "See `secrets`.")
+        for key, tenant in tenants.items():
+            whose = f"For tenant {tenant}: " if len(tenants) > 1 else ""
+            for finding in await probe(servers, self._config.model(name), key):
+                yield replace(finding, text=whose + finding.text)
+
+    async def _tools(self) -> Findings:
+        for grant in self.grants:
+            assert self._app
+            # A child has a grant of its own, and a draft run calls no write.
+            for each in grant.tools:
+                if not each.through and (grant.autonomy != "draft" or each.effect == "read"):
+                    tool = self._app.agent(grant.agent).toolbox[each.tool]
+                    if finding := await self._try(tool, grant.acting_tenant):
+                        yield finding
+
+    async def _try(self, tool: Tool, tenant: str) -> Finding | None:
+        ctx = Context(
+            run_id="doctor",
+            tenant=tenant,
+            idempotency_key="",
+            read_secret=partial(self._vault.secret, tenant),
+            report_progress=lambda _: None,
+        )
+        problems = []
+        for trial in (needed := list(trials(tool))):
+            try:
+                await trial(ctx)
+            except Exception as error:
+                problems.append(str(error).rstrip("."))
+        what = f"{tool.name}, for tenant {tenant}"
+        if problems:
+            remedy = f"Mend that, or leave the tool out of tenants.{tenant}.tools."
+            return Finding("fail", f"{what}: {'; '.join(problems)}.", remedy)
+        return Finding("ok", f"{what}, has what it needs.") if needed else None
+
+
+def _references(config: Config) -> Iterator[tuple[str, str]]:
+    """Each setting that names a secret, with what it names."""
+    for name, model in config.models.items():
+        if model.api_key:
+            yield f"models.{name}.api_key", model.api_key
+    for name, tenant in config.tenants.items():
+        hook = dict(tenant.webhook or ())
+        tables = {"secrets": tenant.secrets, "model_keys": tenant.model_keys, "webhook": hook}
+        for table, references in tables.items():
+            for key, reference in references.items():
+                if reference.startswith(("env:", "file:")):
+                    yield f"tenants.{name}.{table}.{key}", reference
+
+
+def _undelivered(given_up: list[notices.Notice]) -> Iterator[Finding]:
+    oldest_first = sorted(given_up, key=lambda notice: notice.run.updated_at)
+    counts = Counter(notice.run.tenant for notice in given_up)
+    for tenant, last in {notice.run.tenant: notice for notice in oldest_first}.items():
+        yield Finding(
+            "warn",
+            f"Webhooks of tenant {tenant} that were given up on: {counts[tenant]}. The latest, "
+            f"of run {last.run.id} on {last.run.updated_at:%Y-%m-%d}: {last.error}",
+            f"Check tenants.{tenant}.webhook, and `handrail inbox` for what nobody was told of.",
+        )
+
+
+def _beside(config: Config, program: str) -> str:
+    return str(config.root / Path(program).expanduser()) if "/" in program else program

@@ -1,0 +1,67 @@
+"""What each agent may do for each tenant, worked out from the terms that a run would pin."""
+
+from handrail.agents import Agent
+from handrail.approvals import Gate
+from handrail.config import Config, Tenant
+from handrail.engine.terms import Autonomy, Effect, Limits, Value
+from handrail.pinning import agent_terms
+
+
+class Permission(Value):
+    tool: str
+    effect: Effect
+    through: tuple[str, ...]
+    """The child agents by way of which the tool is reached."""
+    gate: Gate
+    undo: bool
+    """The tool offers `cancel --undo` a way back."""
+
+
+class Grant(Value):
+    agent: str
+    tenant: str
+    autonomy: Autonomy
+    acting_tenant: str
+    limits: Limits
+    tools: list[Permission]
+    withheld: list[str]
+    """Tools of the agent or its children that the tenant's list leaves out."""
+
+
+def grant_of(config: Config, agent: Agent, tenant: str) -> Grant:
+    """Raises `ConfigError` if the tenant's rules do not fit the agent's tools."""
+    settings = config.tenant(tenant)
+    tools, withheld = _reach(agent, settings, ())
+    return Grant(
+        agent=agent.name,
+        tenant=tenant,
+        autonomy=settings.autonomy,
+        acting_tenant=str(settings.sandbox) if settings.autonomy == "sandbox" else tenant,
+        limits=agent.budget.limits(config.currency),
+        tools=tools,
+        withheld=list(dict.fromkeys(withheld)),
+    )
+
+
+def _reach(
+    agent: Agent, tenant: Tenant, through: tuple[str, ...]
+) -> tuple[list[Permission], list[str]]:
+    granted = agent_terms(agent, tenant).tools
+    withheld = [name for name in agent.toolbox if name not in granted]
+    tools = [
+        Permission(
+            tool=name,
+            effect=terms.effect,
+            through=through,
+            gate=terms.gate,
+            undo=agent.toolbox[name].undo is not None,
+        )
+        for name, terms in granted.items()
+        if terms.kind not in ("question", "page", "escalate", "agent")
+    ]
+    for child in agent.children:
+        if child.name in granted:
+            reached, left_out = _reach(child, tenant, (*through, child.name))
+            tools += reached
+            withheld += left_out
+    return tools, withheld
