@@ -1,22 +1,20 @@
 """Commands for a run that has happened: receipt, verify, replay, why and prune."""
 
-import io
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
+from handrail.cli import afterwards_views as views
+from handrail.cli.afterwards_views import Format
+from handrail.cli.layout import say
 from handrail.cli.plumbing import (
     AsJson,
     Exit,
     RunId,
+    examples,
     execute,
-    json_text,
-    line,
     note,
     out,
     plain,
@@ -30,24 +28,8 @@ from handrail.errors import ConfigError, Refused
 if TYPE_CHECKING:
     from handrail.client import Client
     from handrail.config import Config
-    from handrail.evals.why import Diagnosis
-    from handrail.evidence.pruning import Kept, Plan, Pruned
-    from handrail.evidence.verifying import Verification
-    from handrail.receipts import Receipt
-    from handrail.results import Replayed
 
 commands = typer.Typer()
-
-_PANEL = "Afterwards"
-_LISTED = 30
-_FILE_WIDTH = 120
-
-
-class Format(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    MARKDOWN = "markdown"
-    HTML = "html"
 
 
 _SUFFIXES = {
@@ -58,7 +40,11 @@ _SUFFIXES = {
 }
 
 
-@commands.command(rich_help_panel=_PANEL)
+@commands.command(
+    epilog=examples(
+        "receipt k3v9", "receipt k3v9 -o receipt.html", "receipt k3v9 --bundle k3v9.bundle"
+    )
+)
 def receipt(
     run: RunId,
     as_json: AsJson = False,
@@ -93,35 +79,18 @@ def receipt(
             write_bundle(record, key := signing_key(client.config), bundle)
             note(f"Wrote {bundle}, signed by {public_key_of(key)}")
         if output:
-            write_file(output, _rendered(receipt_of(record), chosen).encode())
+            write_file(output, views.rendered(receipt_of(record), chosen).encode())
             note(f"Wrote {output}")
         elif chosen == Format.TEXT:
             print_receipt(receipt_of(record))
         else:
-            sys.stdout.buffer.write(_rendered(receipt_of(record), chosen).encode())
+            sys.stdout.buffer.write(views.rendered(receipt_of(record), chosen).encode())
             sys.stdout.buffer.flush()
 
     with_client(work, as_json=as_json or format == Format.JSON)
 
 
-def _rendered(receipt: "Receipt", format: Format) -> str:
-    match format:
-        case Format.JSON:
-            return json_text(receipt, indent=2) + "\n"
-        case Format.MARKDOWN:
-            from handrail.evidence.markdown import to_markdown
-
-            return to_markdown(receipt)
-        case Format.HTML:
-            from handrail.evidence.html import to_html
-
-            return to_html(receipt)
-    text = io.StringIO()
-    print_receipt(receipt, console=Console(file=text, width=_FILE_WIDTH, color_system=None))
-    return text.getvalue()
-
-
-@commands.command(rich_help_panel=_PANEL)
+@commands.command(epilog=examples("verify k3v9.bundle --public-key handrail.pub"))
 def verify(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A bundle.")],
     public_key: Annotated[
@@ -139,7 +108,7 @@ def verify(
         silence_temporal()
         config = None if offline else _any_config()
         found = await verifying.verify(file, public_key=public_key, config=config)
-        print_result(found, _print_verification, as_json=as_json)
+        print_result(found, views.print_verification, as_json=as_json)
         return Exit.FAILED if found.status == "broken" else Exit.OK
 
     execute(main, as_json=as_json)
@@ -155,27 +124,7 @@ def _any_config() -> "Config":
         return Config()
 
 
-def _print_verification(found: "Verification") -> None:
-    if found.problem:
-        return _say(Text.assemble(("broken: ", "bold red"), plain(found.problem)))
-    sure = found.status == "intact" and found.signer_checked
-    verdict = found.status + ("" if found.signer_checked else ", signer unchecked")
-    _say(
-        Text.assemble(
-            (verdict, "bold green" if sure else "bold yellow"), ": run ", line(str(found.run_id))
-        )
-    )
-    _say(line(f"  signer   {found.signer}"))
-    for label, style, sentences in (
-        ("checked", "", found.checked),
-        ("open", "yellow", found.unchecked),
-        ("gap", "yellow", found.gaps[:_LISTED]),
-    ):
-        for sentence in sentences:
-            _say(line(f"{label:<8} {sentence}", style, 400))
-
-
-@commands.command("public-key", rich_help_panel=_PANEL)
+@commands.command("public-key", epilog=examples("public-key > handrail.pub"))
 def public_key(as_json: AsJson = False) -> None:
     """Print the key that checks this installation's bundles."""
 
@@ -184,12 +133,12 @@ def public_key(as_json: AsJson = False) -> None:
         from handrail.evidence.signing import public_key_of, signing_key
 
         key = public_key_of(signing_key(Config.load()))
-        print_result({"public_key": key}, lambda _: _say(Text(key)), as_json=as_json)
+        print_result({"public_key": key}, lambda _: say(out, key), as_json=as_json)
 
     execute(main, as_json=as_json)
 
 
-@commands.command(rich_help_panel=_PANEL)
+@commands.command(epilog=examples("replay k3v9 --save tests/histories", "replay tests/histories"))
 def replay(
     sources: Annotated[
         list[str],
@@ -218,52 +167,27 @@ def replay(
         for path in replaying.save_histories(found, save) if save else ():
             note(f"Wrote {path}")
         results = await replay_all(found)
-        print_result(results, _print_replays, as_json=as_json)
+        print_result(results, views.print_replays, as_json=as_json)
         return Exit.FAILED if any(result.error for result in results) else Exit.OK
 
     execute(main, as_json=as_json)
 
 
-def _print_replays(results: list["Replayed"]) -> None:
-    for result in results:
-        verdict = ("failed  ", "bold red") if result.error else ("ok      ", "green")
-        what = line(f"{result.source}: {result.error or f'{result.events:,} events'}", width=1000)
-        _say(Text.assemble(verdict, what))
-
-
-@commands.command(rich_help_panel=_PANEL)
+@commands.command(epilog=examples("why k3v9"))
 def why(run: RunId, as_json: AsJson = False) -> None:
     """Say what was at fault in a run, at which step, and what to do next."""
 
     async def work(client: "Client") -> None:
         from handrail.evals.why import why as diagnose
 
-        print_result(await diagnose(client, run), _print_diagnosis, as_json=as_json)
+        print_result(await diagnose(client, run), views.print_diagnosis, as_json=as_json)
 
     with_client(work, as_json=as_json)
 
 
-def _print_diagnosis(found: "Diagnosis") -> None:
-    verdict, style = {
-        "none": ("nothing wrong", "bold green"),
-        "undecided": ("the evidence does not decide", "bold yellow"),
-    }.get(found.fault, (found.fault, "bold red"))
-    where = "" if found.step is None else f", at step {found.step}"
-    _say(Text.assemble(plain(f"{found.run_id} ({found.status}): "), (verdict, style), where))
-    _say(plain(found.summary))
-    for title, lines in (
-        ("Evidence", [f"event {each.seq}: {each.text}" for each in found.evidence]),
-        ("Recovered from", found.recovered),
-        ("Gaps", found.gaps),
-        ("Next", [found.next]),
-    ):
-        if lines:
-            _say(Text(f"\n{title}", "bold"))
-        for text in lines:
-            _say(Text.assemble("  ", line(text, width=400)))
-
-
-@commands.command(rich_help_panel=_PANEL)
+@commands.command(
+    epilog=examples("prune --older-than 90d", "prune --erase k3v9", "prune --erase --tenant acme")
+)
 def prune(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Only this run.")] = None,
     older_than: Annotated[
@@ -287,13 +211,13 @@ def prune(
             client, older_than=older_than, run=run, tenant=tenant, erase=erase
         )
         if dry_run:
-            print_result(plan, lambda _: _say(plain(_plan_text(plan))), as_json=as_json)
+            print_result(plan, lambda _: say(out, plain(views.plan_text(plan))), as_json=as_json)
             return Exit.OK
-        note(_plan_text(plan), "")
+        note(views.plan_text(plan), "")
         if plan.runs and not yes:
             _confirm()
         pruned = await pruning.prune(client, plan)
-        print_result(pruned, lambda _: _print_pruned(pruned, plan), as_json=as_json)
+        print_result(pruned, lambda _: views.print_pruned(pruned, plan), as_json=as_json)
         # Whoever erases, or names a run, must be able to tell from the code that all of it went.
         return Exit.FAILED if pruned.unreached or (pruned.kept and (erase or run)) else Exit.OK
 
@@ -305,39 +229,3 @@ def _confirm() -> None:
         raise Refused("Nothing was changed. Add --yes to go ahead.")
     if not typer.confirm("This cannot be undone. Go ahead?", err=True):
         raise Refused("Nothing was changed.")
-
-
-def _plan_text(plan: "Plan") -> str:
-    going = [
-        f"{r.id}  {r.tenant}  {r.updated_at:%Y-%m-%d}  {r.status}  {line(r.goal, width=50)}"
-        for r in plan.runs
-    ]
-    title = f"To {'erase' if plan.erase else 'remove'}: {_runs(len(going))}"
-    return "\n".join([title, *_listed(going), *_kept_lines(plan.kept), *plan.notes])
-
-
-def _print_pruned(pruned: "Pruned", plan: "Plan") -> None:
-    _say(Text(f"{'Erased' if pruned.erase else 'Removed'} {_runs(len(pruned.runs))}.", "bold"))
-    for text in _kept_lines(pruned.kept[len(plan.kept) :]) + pruned.notes[len(plan.notes) :]:
-        _say(plain(text))
-    for text in pruned.unreached:
-        _say(plain(f"Not reached: {text}", "yellow"))
-
-
-def _kept_lines(kept: list["Kept"]) -> list[str]:
-    reasons = [f"{each.run.id}  {each.why}" for each in kept]
-    return [f"To keep: {_runs(len(kept))}", *_listed(reasons)] if kept else []
-
-
-def _listed(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - _LISTED:,} more (--dry-run --json lists all)"]
-    return [f"  {text}" for text in lines[:_LISTED] + more * (len(lines) > _LISTED)]
-
-
-def _runs(count: int) -> str:
-    return f"{count:,} run{'s' * (count != 1)}"
-
-
-def _say(text: Text) -> None:
-    """Never wrapped, so that keys and commands can be copied."""
-    out.print(text, soft_wrap=True)

@@ -89,9 +89,11 @@ def _evidence(seq: int, event: ev.Event) -> Evidence:
 
 def _doubtful_write(receipt: Receipt, troubles: Troubles) -> Trouble | None:
     """It comes before any other cause, as nothing should be done until it is cleared up."""
+    # Until a person is asked, it may only be under way, or be cleared up by the run.
+    asks = any(request.kind == "unknown_outcome" for request in receipt.run.requests)
 
     def doubtful(write: Write) -> bool:
-        return write.contradicted or (write.standing == "unknown" and receipt.run.ended)
+        return write.contradicted or (write.standing == "unknown" and asks)
 
     if not (write := next(filter(doubtful, receipt.writes), None)):
         return None
@@ -174,8 +176,8 @@ def _remedy(run: Run, cause: Trouble) -> str:
         return f"handrail receipt {name}"
     if cause.kind == "outage":
         return f"handrail resume {name}" + _higher_limit(cause.text) * (cause.fault == "authority")
-    advice = " --message TEXT" * (cause.fault != "state")
-    return f"handrail fork {name} --step {cause.step - 1}{advice}"
+    advice = " MESSAGE" * (cause.fault != "state")
+    return f"handrail fork {name}{advice} --step {cause.step - 1}"
 
 
 def _higher_limit(shortfall: str) -> str:

@@ -100,6 +100,8 @@ class Receipt(Value):
     """What was done, not done and is unknown, by the events and the ledger together."""
     calls: list[CallReceipt]
     decisions: list[DecisionReceipt]
+    approvers: dict[str, list[ev.Actor]]
+    """By request. Whoever edited an approval counts for the request that took its place."""
     interventions: list[Intervention]
     children: list[Child]
     effects: list[ledger.Effect]
@@ -112,6 +114,12 @@ class Receipt(Value):
     complete: bool
     gaps: list[str]
     erased: bool
+
+
+def receipt_schema() -> dict[str, Any]:
+    """The JSON Schema of a receipt as it is printed."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | Receipt.model_json_schema(mode="serialization")
 
 
 _VERBS: dict[type[ev.Event], Verb] = {
@@ -150,6 +158,7 @@ def receipt_of(record: "Record") -> Receipt:
         acting_tenant=state.start.acting_tenant,
         calls=[_call(state, call, record.blobs) for call in log.calls.values()],
         decisions=_decisions(events),
+        approvers=_approvers([event for event, _ in events]),
         effects=record.effects,
         spend_by_model=spend,
         lost_workers=sum(isinstance(event, ev.WorkerLost) for event, _ in events),
@@ -169,6 +178,7 @@ def _what_is_left(record: "Record") -> Receipt:
         writes=[Write.of_row(row) for row in record.effects],
         calls=[],
         decisions=[],
+        approvers={},
         interventions=[],
         children=_children(record),
         effects=record.effects,
@@ -222,6 +232,16 @@ def _call(state: State, call: LoggedCall, blobs: dict[str, str]) -> CallReceipt:
         child=call.child,
         undoes=call.undoes,
     )
+
+
+def _approvers(events: list[ev.Event]) -> dict[str, list[ev.Actor]]:
+    approvers: dict[str, list[ev.Actor]] = {}
+    for event in events:
+        if isinstance(event, ev.Requested) and event.request.kind == "approval":
+            approvers[event.request.id] = list(event.request.approvers)
+        elif isinstance(event, ev.Decided) and event.verdict == "approve" and not event.edits:
+            approvers.get(event.request, []).append(event.actor)
+    return approvers
 
 
 def _decisions(events: list[tuple[ev.Event, float]]) -> list[DecisionReceipt]:

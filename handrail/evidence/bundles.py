@@ -19,12 +19,13 @@ from temporalio.client import WorkflowHistory
 
 from handrail import histories
 from handrail.digests import sha256
+from handrail.engine.seals import signed_by
 from handrail.engine import events as ev
 from handrail.engine.chain import Head, Link
 from handrail.engine.terms import Value
 from handrail.errors import ConfigError, HandrailError, Refused
 from handrail.evidence.files import write_file
-from handrail.evidence.signing import public_key_of, signed_by, signing_key
+from handrail.evidence.signing import public_key_of, signing_key
 from handrail.records import Record
 from handrail.store.ledger import Effect
 from handrail.text import from_json

@@ -105,11 +105,7 @@ def _facts(receipt: Receipt) -> Iterator[tuple[str, str]]:
 def _effects(receipt: Receipt) -> Section:
     def row(write: Write) -> Row:
         label, tone = _STANDINGS[write.standing]
-        approvers = [
-            decision.actor.name
-            for decision in receipt.decisions
-            if decision.request == write.approval and decision.actor
-        ]
+        approvers = [actor.name for actor in receipt.approvers.get(write.approval or "", ())]
         approved = f"Approved by {' and '.join(approvers)}." if approvers else ""
         doubtful = write.standing == "unknown" or write.contradicted
         return _row(

@@ -5,9 +5,9 @@ import re
 import tempfile
 from pathlib import Path
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock
 
 from handrail.config import Config
@@ -82,10 +82,6 @@ def _as_key(text: str) -> str | None:
     return match[1].lower() if match else None
 
 
-def signed_by(public_key: str, signature: str, data: bytes) -> bool:
-    try:
-        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key))
-        key.verify(bytes.fromhex(signature), data)
-    except (InvalidSignature, ValueError):
-        return False
-    return True
+def decision_keys(config: Config) -> tuple[str, ...]:
+    """The gateways whose word on a person's identity a new run will take."""
+    return tuple(config.decision_keys) or (public_key_of(signing_key(config)),)

@@ -25,6 +25,7 @@ def holds_content(db: sa.Connection, run_id: str) -> bool:
 
 def erase(db: sa.Connection, run: Run) -> None:
     """Leave only ids, names of agents and tools, times, totals and hashes."""
+    _delete(db, run.id, tables.blobs, tables.notices)  # Each time: a late result may add a blob.
     if not holds_content(db, run.id):
         return
     _erase_effects(db, run.id)
@@ -35,7 +36,6 @@ def erase(db: sa.Connection, run: Run) -> None:
         (executions, {"history": None}),
     ):
         db.execute(table.update().where(table.c.run_id == run.id), blank)
-    _delete(db, run.id, tables.blobs, tables.notices)
 
 
 def remove(db: sa.Connection, run: Run) -> None:

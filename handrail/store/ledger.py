@@ -99,7 +99,10 @@ def report(
 ) -> bool:
     """Record what an attempt came to. True if that is late, so that its run must be told."""
     row = get(db, entered.key)
-    assert row
+    if row is None:  # Its run was removed meanwhile.
+        return False
+    if row.erased:
+        entered, result = entered.model_copy(update={"owner": row.owner}), Content()
     current = row.attempt == entered.attempt
     if current and row.state == "in_flight":
         _save(db, row, state=state, result=result)
