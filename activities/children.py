@@ -51,6 +51,7 @@ def _pin_child(session: Session, call: PendingCall) -> ev.Started:
         tenant=parent.tenant,
         autonomy=parent.autonomy,
         actor=parent.actor,
+        decision_keys=parent.decision_keys,
         origin=ev.Origin(kind="child", source=state.id),
         depth=parent.depth + 1,
         pools=(*parent.pools, Pool(name=name, label=f"the budget of run {state.id}", limits=left)),

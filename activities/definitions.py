@@ -18,6 +18,7 @@ from handrail.engine import protocol
 from handrail.engine.chain import BrokenChain
 from handrail.engine.protocol import Handoff, Launch, Order, Progress
 from handrail.errors import ConfigError, HandrailError, NotFound
+from handrail.evidence.signing import decision_keys
 from handrail.pinning import pin
 from handrail.starting import enrol
 from handrail.store import journal, runs
@@ -60,6 +61,7 @@ class Activities:
                 tenant=order.tenant,
                 autonomy=order.autonomy,
                 actor=ev.Actor(name=order.by, channel="schedule"),
+                decision_keys=decision_keys(services.config),
                 origin=ev.Origin(kind="schedule", source=order.schedule),
             )
             await services.store.write(enrol, services.config, start)

@@ -38,6 +38,9 @@ async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
     this_call = row.owner == owner_of(state, call) or (this_run and call.doubt is not None)
     if row.state == "not_performed" and not row.owner:
         return session.wait_until(row.deadline)
+    if row.erased:
+        text = f"{call.tool} was already done for this key by run {row.run_id}, since pruned."
+        return session.finish(call, "refused", text)
     if digest(row.arguments) != digest(call.arguments) and not this_call:
         text = (
             f"{call.tool} was already called for this key, with other arguments (run {row.run_id})."

@@ -95,7 +95,9 @@ class Session:
 
         def take_over(db: Connection) -> tuple[journal.Opened, ev.CancelRequested | None]:
             opened = journal.take_over(db, writer, handoff.head, handed)
-            commits.publish(db, services.config, run)
+            # A reset puts old requests back for a moment, until it is itself on record.
+            if not opened.was_reset or memory.state.branch == writer.execution or run.ended:
+                commits.publish(db, services.config, run)
             return opened, journal.check(db, writer)
 
         opened, flag = await services.store.write(take_over)

@@ -22,6 +22,7 @@ from handrail.engine import events as ev
 from handrail.engine import policy
 from handrail.engine.protocol import Next
 from handrail.engine.requests import describe
+from handrail.engine.views import standing
 from handrail.store import ledger
 
 # Temporal's cost is per activity, so quick steps share one. Signals wait for it to end.
@@ -135,7 +136,7 @@ async def _carry_out(session: Session, step: policy.Work) -> None:
 async def _rest(session: Session, step: policy.Wait | policy.Close) -> Next:
     # The store takes only what history holds, so new events need one more activity to reach it.
     if session.added:
-        return Next(do="advance", summary="record")
+        return Next(do="advance", summary=f"record: {standing(session.state)[0].replace('_', ' ')}")
     if isinstance(step, policy.Wait):
         seconds = None if step.until is None else round(max(step.until - time.time(), 0.01), 3)
         return Next(do="wait", seconds=seconds)
@@ -152,4 +153,4 @@ def _summary(session: Session, step: policy.Work) -> str:
             return f"undo {call.tool}" if call.undo else call.tool
         case policy.Read(calls):
             return ", ".join(dict.fromkeys(call.tool for call in calls))[:200]
-    return f"step {session.state.turn + 1}"
+    return f"step {session.state.turn + 1} on {session.state.model}"

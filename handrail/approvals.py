@@ -77,12 +77,14 @@ class Approval:
         when: Gates a plain write too: "always", or a condition such as "amount > 100".
         quorum: How many distinct people must approve.
         not_starter: Whoever started the run may not approve.
+        verified: Only a person whom the gateway has authenticated may decide.
         expiry: How long a request stays open. An expired approval is a rejection.
     """
 
     when: str | None = None
     quorum: int = 1
     not_starter: bool = False
+    verified: bool = False
     expiry: Duration | None = None
 
     def __post_init__(self) -> None:
@@ -103,6 +105,7 @@ class Approval:
             when=(self.when,) if self.when else (),
             quorum=self.quorum,
             not_starter=self.not_starter,
+            verified=self.verified,
             expiry=None if self.expiry is None else parse_duration(self.expiry),
         )
 
@@ -115,6 +118,7 @@ class Gate(BaseModel):
     when: tuple[str, ...] = ()
     quorum: int = 1
     not_starter: bool = False
+    verified: bool = False
     expiry: float | None = None
 
     @classmethod
@@ -124,6 +128,7 @@ class Gate(BaseModel):
             when=tuple(dict.fromkeys(text for gate in gates for text in gate.when)),
             quorum=max((gate.quorum for gate in gates), default=1),
             not_starter=any(gate.not_starter for gate in gates),
+            verified=any(gate.verified for gate in gates),
             expiry=min((gate.expiry for gate in gates if gate.expiry), default=None),
         )
 

@@ -1,5 +1,6 @@
 """New runs made from old ones: forks and promotions."""
 
+from itertools import count
 from typing import Any
 
 from sqlalchemy import Connection
@@ -12,7 +13,7 @@ from handrail.engine.chain import Entry
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, InvalidArguments, Refused
 from handrail.pinning import current_tool
-from handrail.store import blobs, journal
+from handrail.store import blobs, journal, ledger, runs
 from handrail.text import from_json, to_json
 
 _SEEN_BY_THE_MODEL = (
@@ -75,3 +76,18 @@ def promoted(config: Config, app: App, start: ev.Started, draft: Run) -> ev.Star
             raise Refused(f"A proposal no longer fits {proposal.tool}: {error}.") from None
         calls.append(ev.Call(id=f"0.{number}", tool=proposal.tool, arguments=arguments))
     return start.model_copy(update={"calls": tuple(calls)})
+
+
+def promotion_key(db: Connection, draft: Run) -> str:
+    """A draft is promoted once, or again after a promotion that ended having done nothing."""
+    for attempt in count(1):
+        key = f"promote:{draft.id}:{attempt}"
+        earlier = runs.started_under(db, draft.tenant, key)
+        if not earlier or earlier.status not in ("failed", "cancelled"):
+            break
+        if any(row.state != "not_performed" for row in ledger.of_run(db, earlier.id)):
+            raise Refused(
+                f"Run {earlier.id} has carried out part of this draft, which would be done twice. "
+                "Start a new run for the rest."
+            )
+    return key

@@ -4,8 +4,10 @@ Verbs that only read the store import neither Temporal's SDK nor the app, which 
 """
 
 import asyncio
+import copy
 import getpass
 import os
+import secrets
 import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -27,11 +29,12 @@ from handrail.receipts import Moment, Receipt, receipt_of
 from handrail.results import Replayed, ScheduleInfo, Stuck, Update, Verdict
 from handrail.starting import enrol, ensure_started
 from handrail.store import Store, blobs, journal, runs
-from handrail.text import one_line
+from handrail.text import one_line, storable
 from handrail.units import Duration, parse_duration
 from handrail.vault import Vault
 
 if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from temporalio.client import Client as Temporal
 
     from handrail.agents import App
@@ -40,6 +43,12 @@ if TYPE_CHECKING:
 Runs = list[Run]
 
 _WATCH_SECONDS = (0.03, 0.25)
+
+
+class _Link:
+    """One connection, shared by a client and the copies that act for other people."""
+
+    temporal: "Temporal | None" = None
 
 
 class Client:
@@ -65,7 +74,8 @@ class Client:
         self.store = Store(self.config.store_url)
         self.actor = ev.Actor(name=one_line(by or _user(), limits.NAME_CHARS), channel=channel)
         self._patience = parse_duration(patience)
-        self._temporal: Temporal | None = None
+        self._link = _Link()
+        self._seal_with: Ed25519PrivateKey | None = None
         if app is not None:
             self.app = app
 
@@ -78,6 +88,16 @@ class Client:
     async def close(self) -> None:
         await asyncio.to_thread(self.store.close)
 
+    def verified_as(self, person: str, *, channel: str, key: "Ed25519PrivateKey") -> "Client":
+        """For a gateway: this client, acting for someone whom the gateway has authenticated."""
+        other = copy.copy(self)
+        name = one_line(person, limits.NAME_CHARS)
+        other.actor, other._seal_with = (
+            ev.Actor(name=name, channel=channel, identity="verified"),
+            key,
+        )
+        return other
+
     @cached_property
     def app(self) -> "App":
         from handrail.loading import load_app
@@ -89,12 +109,12 @@ class Client:
         """Temporal's own client. Inside the block, an outage raises `Unavailable`."""
         from handrail.connection import connect, temporal_errors
 
-        self._temporal = self._temporal or await connect(self.config)
+        self._link.temporal = self._link.temporal or await connect(self.config)
         try:
             with temporal_errors():
-                yield self._temporal
+                yield self._link.temporal
         except Unavailable:
-            self._temporal = None  # The embedded stack may come back on another port.
+            self._link.temporal = None  # The embedded stack may come back on another port.
             raise
 
     # Start
@@ -138,22 +158,22 @@ class Client:
 
     async def promote(self, run: str) -> Run:
         """Put a draft's proposals up for approval, as a production run that asks no model."""
-        from handrail.branching import promoted
+        from handrail.branching import promoted, promotion_key
 
         draft = await self.show(run)
         if not draft.proposals or not draft.ended:
             raise Refused(f"Run {draft.id} is not a draft that has ended with proposals.")
         start = self.pin(draft.agent, draft.goal, tenant=draft.tenant, autonomy="production")
         start = start.model_copy(update={"origin": ev.Origin(kind="promotion", source=draft.id)})
-        return await self._launch(
-            promoted(self.config, self.app, start, draft), f"promote:{draft.id}"
-        )
+        key = await self.store.read(promotion_key, draft)
+        return await self._launch(promoted(self.config, self.app, start, draft), key)
 
     def pin(
         self, agent: str, goal: str, *, tenant: str | None = None, autonomy: Autonomy | None = None
     ) -> ev.Started:
         """The terms that `run` would start with. It raises as `run` would, and starts nothing."""
         from handrail import pinning
+        from handrail.evidence.signing import decision_keys
 
         pinning.check_tenants(self.config, self.app)
         return pinning.pin(
@@ -164,6 +184,7 @@ class Client:
             tenant="default" if tenant is None else tenant,
             autonomy=autonomy,
             actor=self.actor,
+            decision_keys=decision_keys(self.config),
         )
 
     async def _launch(
@@ -323,11 +344,10 @@ class Client:
         """Say whether a write happened. One that did not is run again, unless `retry` is off."""
         fields = {"request": request, "happened": happened, "result": result, "retry": retry}
         if (found := await self.show(run)).ended:
-            from handrail.engine.commands import parse
             from handrail.sending import resolve_closed
 
-            command = parse("resolve", [self._payload(fields)])
-            if verdict := await resolve_closed(self.store, found, command):
+            payload = self._payload(found, "resolve", fields)
+            if verdict := await resolve_closed(self.store, found, payload):
                 return verdict
         return await self._send(run, "resolve", **fields)
 
@@ -377,18 +397,27 @@ class Client:
     async def _send(self, run: str, verb: str, **fields: Any) -> Verdict:
         from handrail.sending import send
 
-        found, payload = await self.show(run), self._payload(fields)
+        found = await self.show(run)
+        payload = self._payload(found, verb, fields)
         async with self.temporal() as temporal:
             return await send(
                 temporal, self.config, self.store, found, verb, payload, patience=self._patience
             )
 
-    def _payload(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def _payload(self, run: Run, verb: str, fields: dict[str, Any]) -> dict[str, Any]:
         from pydantic_core import to_jsonable_python
+
+        from handrail.engine.seals import sealed
 
         given = {name: value for name, value in fields.items() if value not in (None, "")}
         payload: dict[str, Any] = self._vault.scrub_data(to_jsonable_python(given, fallback=str))
-        return payload | {"by": self.actor.name, "channel": self.actor.channel}
+        payload |= {"by": self.actor.name, "channel": self.actor.channel}
+        payload["command"] = secrets.token_hex(8)
+        try:
+            payload = storable(payload)
+        except ValueError as error:
+            raise Refused(f"That cannot be sent: {error}.") from None
+        return sealed(self._seal_with, run.id, verb, payload) if self._seal_with else payload
 
     @cached_property
     def _vault(self) -> Vault:

@@ -100,6 +100,7 @@ class ApprovalSettings(Section):
     when: str | None = None
     quorum: int = 1
     not_starter: bool = False
+    verified: bool = False
     expiry: Seconds | None = None
 
     @model_validator(mode="after")
@@ -152,6 +153,7 @@ class Config(Section):
     store: str | None = None
     task_queue: str = Field(default="handrail", min_length=1)
     lost_after: Annotated[Seconds, Field(ge=2)] = 5
+    decision_keys: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
     dev: DevSettings = DevSettings()
     models: dict[str, ModelSettings] = {}
     tenants: dict[str, Tenant] = Field(default_factory=lambda: {"default": Tenant()})

@@ -79,7 +79,8 @@ def _read(history: WorkflowHistory) -> Recording:
                     raise BrokenChain(f"History event {event.event_id} does not match its hash.")
             running = None
 
-    entries = [link.entry for link in ancestry(links, head.hash)]
+    folded = launch.state.seq if launch.state else 0
+    entries = [link.entry for link in ancestry(links, head.hash) if link.seq > folded]
     state = fold(entries, launch.state) if entries or launch.state else None
     if state and not state.end and (ending := _abrupt_end(history.events[-1], head)):
         return Recording(links, add(head, (ending,)), fold([ending], state), running)

@@ -137,7 +137,8 @@ def tool_terms(tool: Tool, tenant: Tenant) -> ToolTerms:
 def _gate(tool: Tool, tenant: Tenant) -> Gate:
     general = tenant.approval.rule()
     if tool.effect == "read":
-        return Gate(expiry=tenant.approval.expiry) if tool.kind == "question" else Gate()
+        of_any_request = Gate(expiry=tenant.approval.expiry, verified=general.verified)
+        return of_any_request if tool.kind == "question" else Gate()
     arguments = tool.parameters.get("properties", {})
     gate = general.gate()
     if general.argument and general.argument not in arguments:
@@ -202,5 +203,6 @@ def _more_dangerous(today: ToolTerms, pinned: ToolTerms) -> bool:
         or (pinned.effect == "write" and not set(today.gate.when) <= set(pinned.gate.when))
         or today.gate.quorum > pinned.gate.quorum
         or today.gate.not_starter > pinned.gate.not_starter
+        or (today.writes and today.gate.verified > pinned.gate.verified)
         or today.once_per not in ((), pinned.once_per)
     )

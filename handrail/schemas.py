@@ -1,8 +1,10 @@
 """Checks values against JSON Schemas, and words what is wrong for a model or a person."""
 
+import re
+from datetime import datetime
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from jsonschema.validators import validator_for
 from pydantic import ValidationError
 from referencing import Registry
@@ -16,6 +18,20 @@ Schema = dict[str, Any]
 _MOST_PROBLEMS = 5
 
 
+# jsonschema checks some formats only if other packages happen to be installed.
+_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+
+
+@_FORMATS.checks("date-time", raises=ValueError)
+def _is_date_time(value: object) -> bool:
+    return not isinstance(value, str) or (len(value) > 10 and bool(datetime.fromisoformat(value)))
+
+
+@_FORMATS.checks("uri")
+def _is_uri(value: object) -> bool:
+    return not isinstance(value, str) or bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*:\S+", value))
+
+
 def check_schema(schema: Schema, owner: str) -> None:
     try:
         validator_for(schema, Draft202012Validator).check_schema(schema)
@@ -27,7 +43,7 @@ def schema_problem(schema: Schema, value: Any) -> str | None:
     """Why `value` does not fit `schema`, if it does not."""
     kind = validator_for(schema, Draft202012Validator)
     # The empty registry keeps a `$ref` from being fetched.
-    validator = kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+    validator = kind(schema, registry=Registry(), format_checker=_FORMATS)
     try:
         problems = [(tuple(e.absolute_path), e.message) for e in validator.iter_errors(value)]
     except Unresolvable as error:

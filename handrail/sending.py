@@ -1,7 +1,6 @@
 """Sends a command as a signal, and reads its verdict from the store."""
 
 import asyncio
-import secrets
 import time
 from typing import Any, Literal
 
@@ -10,8 +9,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from handrail.config import Config
 from handrail.engine import events as ev
-from handrail.engine.commands import Command, parse
-from handrail.engine.decisions import judge
+from handrail.engine.commands import parse
+from handrail.engine.decisions import identified, judge
 from handrail.engine.protocol import Launch
 from handrail.engine.requests import unknown_outcome
 from handrail.engine.views import Run
@@ -34,7 +33,6 @@ async def send(
     patience: float,
 ) -> Verdict:
     """Raises `Refused`. There is never a second way of sending, as the first may yet arrive."""
-    payload = payload | {"command": secrets.token_hex(8)}
     command = parse(verb, [payload])
     after = (await store.read(journal.head_of, run.id)).seq
 
@@ -49,12 +47,13 @@ async def send(
     else:
         await ensure_started(temporal, config, store, run.id)
         delivered = await _signal(temporal, run.id, verb, payload)
-    if delivered and verb == "cancel":
-        # The workflow sets this flag too, but a worker that comes back may begin a write first.
-        fields = command.model_dump(include={"command", "reason", "undo"})
-        await store.write(
-            journal.flag_cancel, run.id, ev.CancelRequested(actor=command.actor, **fields)
-        )
+    # The workflow sets this flag too, but a worker that comes back may begin a write first.
+    if (
+        delivered
+        and verb == "cancel"
+        and isinstance(cancel := await as_things_stand(), ev.CancelRequested)
+    ):
+        await store.write(journal.flag_cancel, run.id, cancel)
 
     deadline = time.monotonic() + patience
     while True:
@@ -87,7 +86,7 @@ async def _reopen(
     state, head = await store.read(stored_position, run.id)
     launch = Launch(state=state, head=head, lost_after=config.lost_after)
     await start_workflow(
-        temporal, config, launch, state, start_signal="resume", start_signal_args=[payload]
+        temporal, config, launch, start_signal="resume", start_signal_args=[payload]
     )
 
 
@@ -108,8 +107,9 @@ def _queued(run: Run, forecast: ev.Commanded) -> Verdict:
     return Verdict(status="queued", text=text, run=run)
 
 
-async def resolve_closed(store: Store, run: Run, command: Command) -> Verdict | None:
+async def resolve_closed(store: Store, run: Run, payload: dict[str, Any]) -> Verdict | None:
     """Settle an unknown outcome of a closed run in the ledger. None if it has no such request."""
+    command = identified(await store.read(stored_state, run.id), "resolve", [payload])
     for row in await store.read(ledger.of_run, run.id):
         if unknown_outcome(row.tool, row.arguments, row.doubt()).id != command.request.strip():
             continue

@@ -15,6 +15,7 @@ from handrail.engine.protocol import WORKFLOW, Launch
 from handrail.engine.state import State
 from handrail.engine.views import view
 from handrail.store import Store, journal, runs
+from handrail.text import one_line
 
 if TYPE_CHECKING:
     from temporalio.client import Client as Temporal
@@ -25,7 +26,11 @@ def enrol(
 ) -> str:
     """Store a new run's row. Returns its id, or that of the run which already holds `key`."""
     entry = Entry.of(start, at=time.time(), salt=secrets.token_hex(16))
-    launch = Launch(entries=(entry,), lost_after=config.lost_after)
+    launch = Launch(
+        about=one_line(f"{start.agent.name}: {start.goal}", 300),
+        entries=(entry,),
+        lost_after=config.lost_after,
+    )
     return runs.create(db, view(fold([entry])), launch, key=key, digest=digest)
 
 
@@ -50,16 +55,15 @@ async def ensure_started(temporal: "Temporal", config: Config, store: Store, run
                 temporal,
                 config,
                 launch,
-                fold(launch.entries),
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             )
 
 
 async def start_workflow(
-    temporal: "Temporal", config: Config, launch: Launch, state: State, **options: Any
+    temporal: "Temporal", config: Config, launch: Launch, **options: Any
 ) -> None:
     from handrail.search_attributes import start_options
 
     await temporal.start_workflow(
-        WORKFLOW, launch, task_queue=config.task_queue, **start_options(state), **options
+        WORKFLOW, launch, task_queue=config.task_queue, **start_options(launch.folded()), **options
     )

@@ -33,6 +33,9 @@ _DYNAMIC_CONFIG = (
     "system.enableActivityEagerExecution=true",
     "system.enableEagerWorkflowStart=true",
     "matching.enableFairness=true",
+    # A deleted workflow lingers until these queues have acknowledged its close.
+    'history.transferProcessorUpdateAckInterval="1s"',
+    'history.visibilityProcessorUpdateAckInterval="1s"',
 )
 _START_SECONDS = 90
 _STOP_SECONDS = 5

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 
 from temporalio.service import RPCError
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from handrail.activities.definitions import Activities
 from handrail.activities.services import Services, log
@@ -66,6 +66,9 @@ def _worker(services: Services) -> Worker:
         activities=Activities(services).all(),
         workflow_runner=sandbox(),
         max_concurrent_activities=200,
+        # A frozen worker's open polls each swallow a task until it times out, so there are few.
+        workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(4),
+        activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
         max_cached_workflows=400,
         max_heartbeat_throttle_interval=timedelta(seconds=1),
         # How long a run's next task waits for the worker that had it, which may be dead.

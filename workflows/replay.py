@@ -12,7 +12,14 @@ from handrail.text import one_line
 from handrail.workflows.run import RunWorkflow
 
 # These load parts of themselves on first use, which may be inside a workflow task.
-_LAZY_LIBRARIES = ("jsonschema", "referencing", "pydantic_core", "annotated_types", "encodings")
+_LAZY_LIBRARIES = (
+    "jsonschema",
+    "referencing",
+    "pydantic_core",
+    "annotated_types",
+    "encodings",
+    "cryptography",
+)
 
 
 def sandbox() -> SandboxedWorkflowRunner:

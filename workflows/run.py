@@ -38,7 +38,7 @@ RETRIES = RetryPolicy(
     maximum_attempts=20,
 )
 LONGEST_ACTIVITY = timedelta(hours=50)  # a preview and a write, each at the longest time-out
-COMMANDS_PER_HANDOFF = 8
+HANDOFF_BYTES = 128 * 1024
 GO_ON = Next(do="advance", summary="go on")
 
 
@@ -70,7 +70,7 @@ class RunWorkflow:
         if launch.order:
             launch = await self.call(protocol.ENROL, launch.order, Launch, launch.lost_after)
         self.launch, self.head, self.unsent = launch, launch.head, list(launch.entries)
-        self.state = fold(launch.entries, launch.state)
+        self.state = launch.folded()
         step = Next(do="advance", summary="start")
         while True:
             self.take_commands()
@@ -82,14 +82,17 @@ class RunWorkflow:
             if step.do == "wait":
                 await self.wait(step.seconds)
                 step = GO_ON
-            elif workflow.info().is_continue_as_new_suggested() and not (self.inbox or self.unsent):
-                return Launch(state=self.state, head=self.head, lost_after=launch.lost_after)
+            elif workflow.info().is_continue_as_new_suggested() and not self.inbox:
+                place = {"state": self.state, "head": self.head, "entries": tuple(self.unsent)}
+                return launch.model_copy(update=place)
             else:
                 step = await self.hand_off(step)
 
     def take_commands(self) -> None:
-        while self.inbox and len(self.unsent) < COMMANDS_PER_HANDOFF:
+        room = HANDOFF_BYTES
+        while self.inbox and room > 0:
             self.record(judge(self.state, *self.inbox.popleft(), workflow.time()))
+            room -= len(self.unsent[-1].model_dump_json().encode())
 
     def record(self, event: ev.Event) -> None:
         entry = Entry.of(event, at=workflow.time(), salt=workflow.uuid4().hex)
@@ -163,7 +166,7 @@ class RunWorkflow:
                 child,
                 # A child must outlive its parent's continue-as-new. A cancel reaches it by signal.
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,
-                **search_attributes.start_options(fold(child.entries)),
+                **search_attributes.start_options(child.folded()),
             )
 
     def outcome(self) -> Any:

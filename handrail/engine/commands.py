@@ -14,6 +14,7 @@ from handrail.text import byte_size, one_line, storable, to_json
 from handrail.units import parse_amount, parse_count, parse_duration
 
 UNNAMED = "unnamed"
+PLACEHOLDER = "your name"
 TEMPORAL = "temporal"
 
 # For each verb, the fields that it takes. A bare string stands for the first.
@@ -29,6 +30,7 @@ FIELDS = {
     "callback": ("handle", "value"),
 }
 _COMMON = ("by", "command", "channel")
+_SEAL = "seal"
 
 
 class Command(Value):
@@ -50,10 +52,17 @@ class Command(Value):
     model: str | None = Field(default=None, max_length=limits.NAME_CHARS)
     budget: dict[str, Any] | None = None
     handle: str = ""
+    seal: str = ""
+    verified: bool = False
+    """Set once the seal has been checked. No payload can set it."""
 
     @property
     def actor(self) -> Actor:
-        return Actor(name=one_line(self.by, limits.NAME_CHARS) or UNNAMED, channel=self.channel)
+        return Actor(
+            name=one_line(self.by, limits.NAME_CHARS) or UNNAMED,
+            channel=one_line(self.channel),
+            identity="verified" if self.verified else "declared",
+        )
 
 
 def parse(verb: str, payloads: Sequence[Any]) -> Command:
@@ -74,13 +83,15 @@ def parse(verb: str, payloads: Sequence[Any]) -> Command:
     if byte_size(to_json(data)) > limits.COMMAND_BYTES:
         raise Refused(f"The payload is over the limit of {limits.COMMAND_BYTES // limits.KB} KB.")
     for name in data:
-        if name not in (*fields, *_COMMON):
+        if name not in (*fields, *_COMMON, _SEAL):
             hint = choices(name[:40], (*fields, "by"))
             raise Refused(f"`{verb}` has no field {one_line(name, 40)!r}. {hint}")
     try:
         command = Command(verb=verb, **data)
     except ValidationError as error:
         raise Refused(f"{validation_problem(error)}.") from None
+    if command.by == PLACEHOLDER:
+        raise Refused(f'Put your own name in place of "{PLACEHOLDER}".')
     if fields[0] == "request" and not command.request.strip():
         raise Refused(f"No request is named. Send {example}.")
     return command

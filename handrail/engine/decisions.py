@@ -9,9 +9,11 @@ from handrail.engine import events as ev
 from handrail.engine.commands import UNNAMED, Command, parse, parse_limits, sender
 from handrail.engine.edits import edited
 from handrail.engine.forms import read_answer
+from handrail.engine.requests import tenant_rule
+from handrail.engine.seals import is_sealed
 from handrail.engine.state import State
 from handrail.errors import InvalidArguments, Refused
-from handrail.text import one_line
+from handrail.text import one_line, storable
 
 VERBS: dict[ev.RequestKind, tuple[str, ...]] = {
     "approval": ("approve", "reject"),
@@ -29,7 +31,7 @@ class _AlreadySo(Refused):
 def judge(state: State, verb: str, payloads: Sequence[Any], now: float) -> ev.Commanded:
     """What comes of a signal. It never raises: a refusal is an event too."""
     try:
-        return _accept(state, parse(verb, payloads), now)
+        return _accept(state, identified(state, verb, payloads), now)
     except Refused as refusal:
         source = sender(payloads)
         return ev.CommandRefused(
@@ -39,6 +41,20 @@ def judge(state: State, verb: str, payloads: Sequence[Any], now: float) -> ev.Co
             reason=one_line(str(refusal), 600),
             harmless=isinstance(refusal, _AlreadySo),
         )
+
+
+def identified(state: State, verb: str, payloads: Sequence[Any]) -> Command:
+    """The command, with its sender as sure as the run needs. Raises `Refused`."""
+    command = parse(verb, payloads)
+    if command.seal:
+        if not is_sealed(state.start.decision_keys, state.id, verb, storable(payloads[0])):
+            raise Refused("Its seal is not that of a gateway in this run's `decision_keys`.")
+        return command.model_copy(update={"verified": True})
+    # Anyone may stop a run. Deciding, and granting more budget, can be kept to known people.
+    strict = tenant_rule(state).verified or (state.request and state.request.verified)
+    if strict and (command.request or command.budget):
+        raise Refused("Only a verified person may decide this. Use the console, or a token.")
+    return command
 
 
 def _accept(state: State, command: Command, now: float) -> ev.Commanded:
@@ -77,6 +93,8 @@ _ENDED = {"succeeded": "succeeded", "failed": "failed", "cancelled": "was cancel
 
 def _check_resumable(state: State) -> None:
     if state.end and state.end.status != "succeeded":
+        if state.start.calls and not state.calls:
+            raise Refused("A promotion has nothing to go on with. Promote the draft again.")
         return
     _check_open(state)
     if not state.pause:

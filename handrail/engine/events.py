@@ -75,6 +75,7 @@ class Request(Value):
     changes: tuple[Change, ...] = ()
     quorum: int = 1
     not_starter: bool = False
+    verified: bool = False
     approvers: tuple[Actor, ...] = ()
     top_up: Limits | None = None
 
@@ -113,6 +114,8 @@ class Started(Event):
     on_limit: Literal["fail", "ask"] = "fail"
     currency: str
     actor: Actor
+    decision_keys: tuple[str, ...] = ()
+    """The public keys whose seal makes a sender `verified`."""
     origin: Origin | None = None
     depth: int = 0
     pools: tuple[Pool, ...] = ()

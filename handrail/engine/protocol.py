@@ -3,6 +3,7 @@
 from typing import Literal
 
 from handrail.engine.chain import Entry, Head
+from handrail.engine.fold import fold
 from handrail.engine.state import State
 from handrail.engine.terms import Autonomy, Value
 
@@ -26,11 +27,17 @@ class Order(Value):
 class Launch(Value):
     """The workflow's input: a new run's first entry, or where an earlier execution left off."""
 
+    about: str = ""
+    """The agent and its goal, for people: the Temporal UI opens on a workflow's input."""
     state: State | None = None
+    """The state after `entries`. A new run has none: its entries are all that there is."""
     head: Head = Head()
     entries: tuple[Entry, ...] = ()
     lost_after: float
     order: Order | None = None
+
+    def folded(self) -> State:
+        return self.state or fold(self.entries)
 
 
 class Handoff(Value):

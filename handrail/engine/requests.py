@@ -61,6 +61,7 @@ def approval(
         changes=changes,
         quorum=gate.quorum,
         not_starter=gate.not_starter,
+        verified=gate.verified,
         approvers=[editor] if editor else [],
         expires_at=now + (gate.expiry or DEFAULT_EXPIRY),
     )
@@ -101,8 +102,12 @@ def paused(state: State) -> ev.Requested:
 
 
 def _expiry(state: State) -> float:
-    """The tenant's expiry, which is pinned with the tool that every agent has."""
-    return state.start.agent.tools[ASK_HUMAN].gate.expiry or DEFAULT_EXPIRY
+    return tenant_rule(state).expiry or DEFAULT_EXPIRY
+
+
+def tenant_rule(state: State) -> Gate:
+    """What the tenant asks of every request. It is pinned with the tool that every agent has."""
+    return state.start.agent.tools[ASK_HUMAN].gate
 
 
 def _open(

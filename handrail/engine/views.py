@@ -30,6 +30,8 @@ class OpenRequest(Value):
     expires_at: datetime | None = None
     changes: tuple[ev.Change, ...] = ()
     quorum: int = 1
+    not_starter: bool = False
+    verified: bool = False
     approvers: tuple[ev.Actor, ...] = ()
     top_up: Limits | None = None
 

@@ -4,6 +4,7 @@ import zlib
 
 import sqlalchemy as sa
 
+from handrail.store import erasure
 from handrail.store.database import insert_if_absent
 from handrail.store.tables import executions
 
@@ -13,6 +14,8 @@ def note_execution(db: sa.Connection, run_id: str, execution: str, seen_at: floa
 
 
 def keep(db: sa.Connection, run_id: str, execution: str, seen_at: float, history: bytes) -> None:
+    if not erasure.holds_content(db, run_id):
+        return
     note_execution(db, run_id, execution, seen_at)
     which = (executions.c.run_id == run_id, executions.c.id == execution)
     db.execute(executions.update().where(*which).values(history=zlib.compress(history)))

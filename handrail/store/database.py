@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 REVISION = "0001"
 _BUSY_SECONDS = 30
+_ALEMBIC = threading.Lock()  # It keeps the connection that it is migrating in a global.
 
 
 class Store:
@@ -88,7 +89,7 @@ class Store:
         from filelock import FileLock
 
         # The change to WAL does not wait for other connections, so processes take turns at it.
-        with FileLock(f"{self._file}.lock"):
+        with _ALEMBIC, FileLock(f"{self._file}.lock"):
             with self._engine.connect() as db:
                 db.exec_driver_sql("PRAGMA journal_mode=WAL")
             self._transaction("BEGIN IMMEDIATE", _migrate)

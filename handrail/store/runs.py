@@ -58,6 +58,11 @@ def create(
     return run.id
 
 
+def started_under(db: sa.Connection, tenant: str, key: str) -> Run | None:
+    found = _views(db, _VIEW.where(runs.c.tenant == tenant, runs.c.idempotency_key == key))
+    return found[0] if found else None
+
+
 def update(db: sa.Connection, run: Run) -> None:
     values = {name: value for name, value in _row(run).items() if name not in _FIXED}
     values |= {"launch": None} | ({"has_slot": False} if run.ended else {})

@@ -1,0 +1,368 @@
+import threading
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+
+from handrail import Budget, Client, histories, tool
+from handrail.errors import ConfigError, NotFound, Refused
+from handrail.evals.scripted_model import call
+from handrail.starting import enrol
+from handrail.store import archive
+from handrail.waiting import callbacks, poll, sleep
+from support.shop import Shop, agent, events, eventually, handle, outcomes, told
+
+ASK = call("ask_human", question="Go on?")
+
+
+async def forget(stack, run):
+    """What Temporal's retention does, once the history has been archived."""
+
+    async def archived():
+        return all((await stack.client.store.read(archive.archived, run.id)).values())
+
+    async def gone():
+        return not await histories.latest_execution(stack.services.temporal, run.id)
+
+    if (await stack.client.show(run.id)).ended:
+        await eventually(archived)
+    request = DeleteWorkflowExecutionRequest(
+        namespace="default", workflow_execution=WorkflowExecution(workflow_id=run.id)
+    )
+    await stack.services.temporal.workflow_service.delete_workflow_execution(request)
+    await eventually(gone, seconds=150)
+
+
+async def test_a_pause_holds_the_next_step_and_a_steer_changes_it(handrail_stack):
+    shop = Shop()
+    script = [call("refund", order=7), "Done."]
+    async with handrail_stack(shop.agent(), script, models={"large": {}}) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        await stack.client.pause(run.id, reason="audit")
+        await stack.approve(run)
+        paused = await stack.until(run, lambda run: run.requests)
+        assert (paused.status, paused.status_text) == ("waiting_human", "paused by tester: audit")
+        assert (await stack.client.pause(run.id)).status == "unchanged"
+        assert shop.done == []
+
+        with pytest.raises(NotFound, match="Did you mean 'large'"):
+            await stack.client.steer(run.id, model="larg")
+        with pytest.raises(Refused, match="has no unit"):
+            await stack.client.steer(run.id, budget={"wall": 30})
+        await stack.client.steer(run.id, "Be brief.", model="large", budget={"steps": "7"})
+        await stack.client.resume(run.id)
+        done = (await stack.finish(run)).run
+        last = stack.model.requests[-1]
+        assert (last.model, last.messages[-1]["content"], done.limits.steps) == (
+            "large",
+            "Be brief.",
+            7,
+        )
+        assert last.results == ["refunded 500"]
+        with pytest.raises(Refused, match="already ended"):
+            await stack.client.resume(run.id)
+
+
+async def test_a_steer_lands_in_a_run_that_never_waits(handrail_stack):
+    def script(request):
+        stopped = request.messages[-1]["content"] == "Stop."
+        return "Stopped." if stopped else call("find_order", order=request.step)
+
+    async with handrail_stack(Shop().agent(budget=Budget(steps=None)), script) as stack:
+        run = await stack.until(await stack.start(), lambda run: run.steps)
+        await stack.client.steer(run.id, "Stop.")
+        assert (await stack.finish(run)).run.output == "Stopped."
+
+
+async def test_a_cancel_interrupts_a_read(handrail_stack):
+    entered, never = threading.Event(), threading.Event()
+
+    @tool(effect="read", timeout="10m")
+    def hang() -> None:
+        entered.set()
+        never.wait(120)
+
+    async with handrail_stack(agent(hang), [call("hang")]) as stack:
+        run = await stack.start()
+        await eventually(entered.is_set)
+        await handle(stack, run).signal("cancel", {"by": "ana", "reason": "too slow"})
+        receipt = await stack.finish(run)
+        assert (receipt.run.status_text, outcomes(receipt)) == (
+            "cancelled by ana: too slow",
+            [("hang", "skipped")],
+        )
+        never.set()
+
+
+async def test_an_approved_write_does_not_begin_after_a_cancel(handrail_stack):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), [call("refund", order=7)]) as stack:
+        run = await stack.start()
+        request = await stack.request(run)
+        await stack.stop_worker()
+        async with Client(stack.config, patience="50ms") as client:
+            await client.approve(run.id, request.id)
+            await client.cancel(run.id)
+        await stack.start_worker()
+        assert (await stack.until(run, lambda run: run.ended)).status == "cancelled"
+        assert shop.done == []
+
+
+async def test_a_cancelled_run_resumes_under_its_handle_after_retention(handrail_stack):
+    shop, refund = Shop(), call("refund", order=7)
+    async with handrail_stack(shop.agent(), [refund, ASK, refund, "Done."]) as stack:
+        run = await stack.start()
+        await stack.approve(run)
+        await stack.request(run)
+        await stack.client.cancel(run.id)
+        await stack.finish(run)
+        await forget(stack, run)
+        await stack.client.resume(run.id, message="Carry on.")
+        receipt = await stack.finish(run)
+        assert outcomes(receipt) == [
+            ("refund", "ok"),
+            ("ask_human", "skipped"),
+            ("refund", "duplicate"),
+        ]
+        assert (receipt.run.status, receipt.complete, len(shop.done)) == ("succeeded", True, 1)
+
+
+async def test_a_run_that_ran_out_of_budget_resumes_with_more(handrail_stack):
+    script = [call("find_order", order=1), "Done."]
+    async with handrail_stack(Shop().agent(budget=Budget(steps=1)), script) as stack:
+        run = (await stack.finish(await stack.start())).run
+        await stack.client.resume(run.id, budget={"steps": 2})
+        assert (run.status, (await stack.finish(run)).run.status) == ("failed", "succeeded")
+
+
+async def test_a_terminated_run_is_corrected_and_asks_again_when_resumed(handrail_stack):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), [call("refund", order=7), "Done."]) as stack:
+        run = await stack.start()
+        first = await stack.request(run)
+        await handle(stack, run).terminate(reason="cleaning up")
+        ended = await stack.until(run, lambda run: run.ended)
+        assert (ended.status, ended.requests) == ("failed", ())
+        assert "terminated in Temporal" in ended.status_text
+        assert "cleaning up" in ended.status_text
+        assert (await stack.client.receipt(run.id)).run == ended
+
+        await stack.client.resume(run.id)
+        assert (await stack.request(run)).id != first.id
+        assert (await stack.finish(run, approve=True)).complete
+        assert len(shop.done) == 1
+
+
+async def test_a_run_whose_workflow_was_deleted_is_closed_and_its_receipt_names_the_gap(
+    handrail_stack,
+):
+    async with handrail_stack(agent(), [ASK, "Done."]) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        await stack.stop_worker()
+        await forget(stack, run)
+        await stack.start_worker()
+        assert (
+            "no longer in Temporal" in (await stack.until(run, lambda run: run.ended)).status_text
+        )
+        await stack.client.resume(run.id)
+        receipt = await stack.finish(run, answers=["yes"])
+        assert (receipt.run.status, receipt.complete) == ("succeeded", False)
+        assert "is no longer in Temporal" in receipt.gaps[0]
+
+
+async def test_a_start_that_was_interrupted_after_its_row_is_finished_by_a_worker(handrail_stack):
+    async with handrail_stack(agent(), ["Done."]) as stack:
+        run = await stack.client.store.write(enrol, stack.config, stack.client.pin("desk", "Go"))
+        assert (await stack.finish(run)).run.status == "succeeded"
+
+
+async def test_stuck_says_why_and_what_to_type_with_every_worker_down(handrail_stack):
+    async with handrail_stack(agent(), [ASK]) as stack:
+        asking = await stack.start()
+        request = await stack.request(asking)
+        await stack.stop_worker()
+        queued = await stack.start()
+
+        async def both():
+            found = await stack.client.stuck()
+            return {stuck.run.id: stuck for stuck in found} if len(found) == 2 else None
+
+        found = await eventually(both)
+        assert found[asking.id].next == f"handrail answer {asking.id} {request.id} VALUE"
+        assert (found[asking.id].cause, found[asking.id].since) == ("human", request.opened_at)
+        assert (found[queued.id].cause, found[queued.id].run.status) == ("no_worker", "queued")
+        assert found[queued.id].next.startswith("handrail worker")
+
+
+async def test_stuck_names_a_workflow_task_that_keeps_failing(handrail_stack, monkeypatch):
+    from handrail.workflows import display
+
+    def broken(_):
+        raise RuntimeError("a bad deploy")
+
+    monkeypatch.setattr(display, "publish", broken)
+    async with handrail_stack(agent(), ["Done."]) as stack:
+        run = await stack.start()
+
+        async def failing():
+            return [stuck for stuck in await stack.client.stuck() if stuck.cause == "workflow_task"]
+
+        (stuck,) = await eventually(failing)
+        assert "a bad deploy" in stuck.why
+        monkeypatch.setattr(display, "publish", lambda _: None)
+        assert (await stack.finish(run)).run.status == "succeeded"
+
+
+async def test_a_fork_remembers_the_first_steps_and_only_drafts(handrail_stack):
+    shop = Shop()
+
+    @tool(effect="read")
+    def policy() -> str:
+        return "Be kind. " * 1000
+
+    script = [call("policy"), call("refund", order=7), "Done."]
+    async with handrail_stack(agent(policy, *shop.tools), script) as stack:
+        source = (await stack.finish(await stack.start(), approve=True)).run
+        fork = await stack.finish(
+            await stack.client.fork(source.id, step=1, message="Think again.")
+        )
+        assert (fork.run.autonomy, fork.run.steps, outcomes(fork)) == (
+            "draft",
+            2,
+            [("refund", "proposed")],
+        )
+        seen = stack.model.requests[-2]
+        assert (seen.results, seen.messages[-1]["content"]) == (
+            ["Be kind. " * 1000],
+            "Think again.",
+        )
+        again = await stack.finish(await stack.client.fork(fork.run.id))
+        assert (again.run.steps, len(told(stack)), len(shop.done)) == (1, 2, 1)
+        with pytest.raises(ConfigError, match="has 3 steps"):
+            await stack.client.fork(source.id, step=4)
+
+
+async def test_a_sleep_holds_no_worker_and_invents_no_turn(handrail_stack):
+    script = [call("sleep", seconds=0.2), call("sleep", seconds=9999), call("sleep", seconds=3000)]
+    async with handrail_stack(agent(sleep(at_most="1h")), script) as stack:
+        run = await stack.until(
+            await stack.start(), lambda run: run.steps == 3 and run.waiting_for == "wait"
+        )
+        assert (run.status, run.status_text[:14]) == ("running", "sleeping until")
+        assert [m["role"] for m in stack.model.requests[-1].messages].count("user") == 1
+        assert told(stack)[0] == "Waited 0.2s."
+        assert "greater than the maximum" in told(stack)[1]
+
+        async def idle():
+            return not (await handle(stack, run).describe()).raw_description.pending_activities
+
+        await eventually(idle)
+
+
+async def test_a_poll_looks_until_its_condition_holds_or_its_time_is_up(handrail_stack):
+    states = iter(["building", ConnectionError(), "live"])
+
+    @tool(effect="read")
+    def deploy(name: str) -> dict:
+        if isinstance(state := next(states, "stalled"), Exception):
+            raise state
+        return {"state": state}
+
+    def live(result):
+        return result["state"] == "live"
+
+    tools = [
+        poll(deploy, until=live, every="50ms"),
+        poll(deploy, until=live, at_most="100ms", name="brief"),
+    ]
+    script = [call("wait_for_deploy", name="web"), call("brief", name="web"), "Done."]
+    async with handrail_stack(agent(*tools), script) as stack:
+        assert (await stack.finish(await stack.start())).run.steps == 3
+        assert told(stack)[0] == '{"state": "live"}'
+        assert told(stack)[1].endswith('The last look: {"state": "stalled"}')
+
+
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_callback_is_delivered_once_by_its_handle(handrail_stack, early):
+    def script(request):
+        if not request.step:
+            return call("create_callback")
+        wait = call("wait_for_callback", handle=request.results[0])
+        return [ASK, wait] if request.step == 1 else "Done."
+
+    async with handrail_stack(agent(*callbacks()), script) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        secret = told(stack)[0]
+        if not early:
+            await stack.answer(run, "yes")
+            waiting = await stack.until(run, lambda run: run.waiting_for == "wait")
+            assert secret not in waiting.model_dump_json()
+        with pytest.raises(Refused, match="No such callback"):
+            await stack.client.callback(f"{run.id}.{'0' * 32}", {"paid": True})
+        await stack.client.callback(secret, {"paid": True})
+        if early:
+            with pytest.raises(Refused, match="already been delivered"):
+                await stack.client.callback(secret, {"paid": False})
+        await stack.finish(run, answers=["yes"])
+        assert told(stack)[-1] == '{"paid": true}'
+
+
+async def test_a_callback_expires(handrail_stack):
+    def script(request):
+        if request.step == 1:
+            return call("wait_for_callback", handle=request.results[0])
+        return "Done." if request.step else call("create_callback")
+
+    async with handrail_stack(agent(*callbacks(ttl="200ms")), script) as stack:
+        await stack.finish(await stack.start())
+        assert "expired" in told(stack)[1]
+
+
+async def test_continue_as_new_loses_no_signal_request_or_budget(handrail_stack):
+    shop = Shop()
+    script = [call("refund", order=7), "Done."]
+    async with handrail_stack(shop.agent(budget=Budget(steps=2)), script) as stack:
+        run = await stack.start()
+        request = await stack.request(run)
+        first = await histories.latest_execution(stack.services.temporal, run.id)
+        sent = 0
+        # Temporal suggests a new execution at 4 MiB of history.
+        while await histories.latest_execution(stack.services.temporal, run.id) == first:
+            await handle(stack, run).signal("approve", {"request": "x" * 60_000, "by": str(sent)})
+            sent += 1
+        await stack.client.approve(run.id, request.id)
+        receipt = await stack.finish(run)
+        assert [e["actor"]["name"] for e in events(receipt, "command_refused")] == list(
+            map(str, range(sent))
+        )
+        assert (receipt.run.steps, receipt.complete, len(shop.done)) == (2, True, 1)
+        replayed = await stack.client.replay(run.id)
+        assert len(replayed) > 1
+        assert not any(each.error for each in replayed)
+
+
+async def test_a_schedule_starts_runs_until_it_is_deleted(handrail_stack):
+    async with handrail_stack(agent(), ["Done."]) as stack:
+        name = stack.config.task_queue
+        with pytest.raises(ConfigError, match="refuses the schedule"):
+            await stack.client.schedule(name, "desk", "Report", cron="61 * * * *")
+        created = await stack.client.schedule(name, "desk", "Report", every="1s")
+        assert (created.when, created.agent) == ("every 1s", "desk")
+        with pytest.raises(Refused, match="exists"):
+            await stack.client.schedule(name, "desk", "Report", every="1s")
+
+        async def two_done():
+            done = await stack.client.ls(status="succeeded")
+            return done if len(done) >= 2 else None
+
+        run = (await eventually(two_done))[0]
+        assert [schedule.name for schedule in await eventually(stack.client.schedules)] == [name]
+        await stack.client.unschedule(name)
+        assert (run.goal, run.origin.source) == ("Report", name)
+        assert (await stack.finish(run)).complete
+        assert not (await stack.client.replay(run.id))[0].error
+        with pytest.raises(NotFound):
+            await stack.client.unschedule(name)

@@ -1,0 +1,316 @@
+import time
+from typing import Annotated
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pydantic import AfterValidator
+from temporalio.client import WorkflowUpdateFailedError
+
+from handrail import Approval, Client, NotPerformed, tool
+from handrail.engine.seals import sealed
+from handrail.errors import Refused
+from handrail.evals.scripted_model import call
+from handrail.evidence.signing import signing_key
+from support.shop import Shop, agent, events, eventually, handle, outcomes, told
+
+REFUND = [call("refund", order=7), "Done."]
+
+
+def production(**settings):
+    return {"default": {"autonomy": "production", **settings}}
+
+
+async def test_wrong_signals_approve_nothing_wedge_nothing_and_are_each_explained(handrail_stack):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), REFUND) as stack:
+        run, other = await stack.start(), await stack.start()
+        request, others = await stack.request(run), await stack.request(other)
+        wrong = [
+            ("approve", [], "No request is named"),
+            ("approve", ["yes"], f"The open request is {request.id}"),
+            ("approve", [[]], "Send one JSON object"),
+            ("approve", [{"requst": request.id}], "Did you mean 'request'?"),
+            ("approve", [{"request": others.id}], "not an open request of this run"),
+            ("approve", [request.id, "ana"], "Send one JSON object"),
+            ("approve", [{"request": request.id, "by": 7}], "by: Input should be a valid string"),
+            ("aprove", [request.id], "Did you mean 'approve'?"),
+            ("answer", [{"request": request.id, "value": "yes"}], "Use `approve` or `reject`"),
+            ("approve", [b"\xff"], "Send one JSON object"),
+        ]
+        for name, payloads, _ in wrong:
+            await handle(stack, run).signal(name, args=payloads)
+        shown = await stack.until(run, lambda run: len(run.refusals) == len(wrong))
+        for refusal, (_, _, reason) in zip(shown.refusals, wrong, strict=True):
+            assert reason in refusal.reason
+        assert shown.requests == (request,)
+        assert shop.done == []
+
+        await handle(stack, run).signal("approve", request.id)
+        await stack.until(run, lambda run: run.ended)
+        decision = (await stack.finish(run)).decisions[0]
+        assert (decision.actor.name, decision.actor.channel) == ("unnamed", "temporal")
+        assert shop.done == [("refund", 7, 500)]
+        assert not (await stack.client.replay(run.id))[0].error
+
+
+async def test_an_update_shows_a_refusal_at_once_and_otherwise_decides(handrail_stack):
+    async with handrail_stack(Shop().agent(), REFUND) as stack:
+        run = await stack.start()
+        request = await stack.request(run)
+        with pytest.raises(WorkflowUpdateFailedError) as refusal:
+            await handle(stack, run).execute_update("approve")
+        assert "No request is named" in str(refusal.value.cause)
+        await handle(stack, run).execute_update("reject", {"request": request.id, "by": "ana"})
+        await stack.until(run, lambda run: run.ended)
+        assert told(stack) == ["Error: Rejected by ana."]
+
+
+async def test_a_rejection_gives_every_call_exactly_one_result(handrail_stack):
+    shop = Shop()
+    turn = [call("mark", order=1), call("refund", order=7), call("find_order", order=7)]
+    async with handrail_stack(shop.agent(), [turn, "Done."]) as stack:
+        run = await stack.start()
+        request = await stack.reject(run, reason="too late")
+        receipt = await stack.finish(run)
+        assert [change.tool for change in request.changes] == ["refund", "find_order"]
+        assert outcomes(receipt) == [
+            ("mark", "ok"),
+            ("refund", "rejected"),
+            ("find_order", "rejected"),
+        ]
+        assert told(stack)[1] == "Error: Rejected by tester: too late"
+        assert shop.done == [("mark", 1, "refunded")]
+
+
+async def test_an_expired_approval_is_a_rejection(handrail_stack):
+    shop = Shop(approval=Approval(expiry="200ms"))
+    script = [[call("refund", order=7), call("find_order", order=7)], "Done."]
+    async with handrail_stack(shop.agent(), script) as stack:
+        run = await stack.until(await stack.start(), lambda run: run.ended)
+        receipt = await stack.finish(run)
+        assert outcomes(receipt) == [("refund", "expired"), ("find_order", "expired")]
+        assert [(d.verdict, d.actor) for d in receipt.decisions] == [("expired", None)]
+        assert (run.status, shop.done) == ("succeeded", [])
+
+
+async def test_an_approval_that_an_outage_delays_past_expiry_does_not_count(handrail_stack):
+    shop = Shop(approval=Approval(expiry="4s"))
+    async with handrail_stack(shop.agent(), REFUND) as stack:
+        run = await stack.start()
+        await stack.until(run, lambda run: run.requests or run.ended)
+        await stack.stop_worker()
+        request = events(await stack.client.receipt(run.id), "requested")[0]["request"]
+        await eventually(lambda: time.time() > request["expires_at"])
+        async with Client(stack.config, patience="50ms") as client:
+            verdict = await client.approve(run.id, request["id"])
+        assert "will be refused" in verdict.text
+        await stack.start_worker()
+        await stack.until(run, lambda run: run.ended)
+        assert (outcomes(await stack.finish(run)), shop.done) == ([("refund", "expired")], [])
+
+
+async def test_an_edit_runs_in_place_of_the_proposal_which_then_needs_a_fresh_approval(
+    handrail_stack,
+):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), [REFUND[0], REFUND[0], "Done."]) as stack:
+        run = await stack.start()
+        first = await stack.approve(run, edit={"cents": 50})
+        second = await stack.request(run)
+        assert shop.done == [("refund", 7, 50)]
+        assert told(stack) == [
+            'The approver changed the arguments to {"order":7,"cents":50}.\nrefunded 50'
+        ]
+        assert second.id != first.id
+        assert second.changes[0].arguments == {"order": 7, "cents": 500}
+
+        with pytest.raises(Refused, match="already decided otherwise"):
+            await stack.client.approve(run.id, first.id)
+        edited = (await stack.finish(run, approve=False)).calls[0]
+        assert edited.edited_from == {"order": 7, "cents": 500}
+        assert edited.preview.endswith("+balance: 950")
+        assert shop.done == [("refund", 7, 50)]
+
+
+async def test_an_edit_may_change_nothing_but_arguments(handrail_stack):
+    shop = Shop()
+    turn = [call("refund", order=7), call("refund", order=8), call("mail", text="Hi")]
+    async with handrail_stack(shop.agent(), [turn, "Done."]) as stack:
+        run = await stack.start()
+        for edit, reason in [
+            ({"tool": "mark"}, "only change the proposed calls' arguments"),
+            ({"mark": {"order": 7}}, "only change the proposed calls' arguments"),
+            ({"mail": {"to": "eve"}}, "can only change: text"),
+            ({"1.1": {"cents": "lots"}}, "does not fit refund: cents"),
+            ({"cents": 5}, "fits several calls"),
+        ]:
+            with pytest.raises(Refused, match=reason):
+                await stack.approve(run, edit=edit)
+        await stack.approve(run, edit={"1.2": {"cents": 5}, "mail": {"text": "Hello"}})
+        await stack.finish(run)
+        assert shop.done == [("refund", 7, 500), ("refund", 8, 5), ("mail", "Hello")]
+
+
+async def test_an_edit_that_the_tools_own_validator_refuses_asks_again(handrail_stack):
+    def even(n):
+        if n % 2:
+            raise ValueError("must be even")
+        return n
+
+    paid = []
+
+    @tool
+    def pay(cents: Annotated[int, AfterValidator(even)]) -> None:
+        paid.append(cents)
+
+    async with handrail_stack(agent(pay), [call("pay", cents=4), "Done."]) as stack:
+        run = await stack.start()
+        await stack.approve(run, edit={"cents": 3})
+        again = await stack.until(run, lambda run: run.requests)
+        assert "must be even" in again.refusals[-1].reason
+        assert (again.requests[0].changes[0].arguments, paid) == ({"cents": 4}, [])
+
+
+async def test_an_earlier_requests_id_cannot_approve_a_later_one(handrail_stack):
+    shop = Shop()
+    script = [call("refund", order=7, cents=1), call("refund", order=7, cents=82000), "Done."]
+    async with handrail_stack(shop.agent(), script) as stack:
+        run = await stack.start()
+        small = await stack.approve(run)
+        large = await stack.request(run)
+        assert (await stack.client.approve(run.id, small.id)).status == "unchanged"
+        with pytest.raises(Refused, match="already decided otherwise"):
+            await stack.client.reject(run.id, small.id)
+        assert await stack.request(run) == large
+
+        await stack.finish(run, approve=False)
+        assert (await stack.client.reject(run.id, large.id)).status == "unchanged"
+        with pytest.raises(Refused, match="already decided otherwise"):
+            await stack.client.approve(run.id, large.id)
+        assert shop.done == [("refund", 7, 1)]
+
+
+async def test_an_approval_with_no_worker_up_is_queued_and_takes_effect_once(handrail_stack):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), REFUND) as stack:
+        run = await stack.start()
+        request = await stack.request(run)
+        await stack.stop_worker()
+        async with Client(stack.config, patience="50ms") as client:
+            verdicts = [await client.approve(run.id, request.id) for _ in range(2)]
+        assert [verdict.status for verdict in verdicts] == ["queued", "queued"]
+        await stack.start_worker()
+        await stack.until(run, lambda run: run.ended)
+        assert len((await stack.finish(run)).decisions) == 1
+        assert shop.done == [("refund", 7, 500)]
+
+
+async def test_a_quorum_takes_distinct_people_and_an_edit_starts_it_again(handrail_stack):
+    shop = Shop()
+    tenants = production(approval_for={"refund": {"quorum": 2, "not_starter": True}})
+    async with handrail_stack(shop.agent(), REFUND, tenants=tenants) as stack:
+        run = await stack.start()
+
+        async def approve(person, **options):
+            async with stack.client_of(person) as client:
+                return await client.approve(run.id, (await stack.request(run)).id, **options)
+
+        with pytest.raises(Refused, match="started this run"):
+            await approve("Tester")
+        await handle(stack, run).signal("approve", (await stack.request(run)).id)
+        assert "(1 of 2)" in (await approve("ana")).run.status_text
+        assert "must say who gives it" in (await stack.client.show(run.id)).refusals[-1].reason
+        assert (await approve(" ANA\u200b")).status == "unchanged"
+        await approve("bo", edit={"cents": 9})
+        assert [actor.name for actor in (await stack.request(run)).approvers] == ["bo"]
+        assert shop.done == []
+        await approve("ana")
+        await stack.finish(run)
+        assert shop.done == [("refund", 7, 9)]
+
+
+async def test_a_condition_gates_a_plain_write_and_nothing_ungates_an_irreversible_one(
+    handrail_stack,
+):
+    shop = Shop()
+    tenants = production(approval={"when": "order > 100"})
+    script = [call("mark", order=100), call("mark", order=101), call("refund", order=1), "Done."]
+    async with handrail_stack(shop.agent(), script, tenants=tenants) as stack:
+        receipt = await stack.finish(await stack.start(), approve=False)
+        assert outcomes(receipt) == [("mark", "ok"), ("mark", "rejected"), ("refund", "rejected")]
+
+
+@pytest.mark.parametrize("edit", [None, {"cents": 50}])
+async def test_a_preview_that_has_changed_by_execution_asks_again(handrail_stack, edit):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), REFUND) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        shop.balance = 600
+        await stack.approve(run, edit=edit)
+        assert "-balance: 600" in (await stack.request(run)).changes[0].preview
+        assert shop.done == []
+        await stack.finish(run, approve=True)
+        assert len(shop.done) == 1
+
+
+async def test_a_preview_can_refuse_a_call_and_a_broken_one_cannot_hide_it(handrail_stack):
+    def preview(order):
+        raise NotPerformed("no such order") if order == 1 else KeyError("oops")
+
+    script = [call("refund", order=1), call("refund", order=2), "Done."]
+    async with handrail_stack(Shop(preview=preview).agent(), script) as stack:
+        request = await stack.request(await stack.start())
+        assert told(stack) == ["Error: no such order"]
+        assert request.changes[0].preview == "(The preview failed: KeyError: 'oops')"
+
+
+async def test_an_answer_must_fit_its_form_and_may_be_typed_as_text(handrail_stack):
+    fields = {"day": "date", "nights": {"type": "integer"}, "cot": {"type": "boolean"}}
+    script = [
+        call("ask_human", question="When?", fields=fields),
+        call("ask_human", question="Why?"),
+        "OK",
+    ]
+    async with handrail_stack(agent(), script) as stack:
+        run = await stack.start()
+        for wrong, reason in [
+            ("tomorrow", "give a JSON object with: day, nights, cot"),
+            ({"day": "01/02/2026", "nights": 1, "cot": True}, "is not a 'date'"),
+            ("x" * 70_000, "over the limit of 64 KB"),
+        ]:
+            with pytest.raises(Refused, match=reason):
+                await stack.answer(run, wrong)
+        await stack.finish(run, answers=['{"day": "2026-02-01", "nights": "2", "cot": "no"}', 0])
+        assert told(stack) == ['{"day":"2026-02-01","nights":2,"cot":false}', "0"]
+
+
+async def test_a_tenant_may_accept_only_decisions_that_a_gateway_has_sealed(handrail_stack):
+    shop, tenants = Shop(), production(approval={"verified": True})
+    async with handrail_stack(shop.agent(), REFUND, tenants=tenants) as stack:
+        run, key = await stack.start(), signing_key(stack.config)
+        request = await stack.request(run)
+        with pytest.raises(Refused, match="Only a verified person"):
+            await stack.approve(run)
+        with pytest.raises(Refused, match="Only a verified person"):
+            await stack.client.steer(run.id, budget={"steps": 999})
+
+        payload = {"request": request.id, "by": "ana"}
+        genuine = sealed(key, run.id, "approve", payload)
+        forgeries = [
+            payload | {"verified": True},
+            genuine | {"by": "bo"},
+            genuine | {"edit": {"cents": 9999}},
+            sealed(key, run.id, "reject", payload),
+            sealed(key, "another-run", "approve", payload),
+            sealed(Ed25519PrivateKey.generate(), run.id, "approve", payload),
+        ]
+        for forgery in forgeries:
+            await handle(stack, run).signal("approve", forgery)
+        await stack.until(run, lambda run: len(run.refusals) == 2 + len(forgeries))
+        assert shop.done == []
+
+        await stack.client.verified_as("ana", channel="rest", key=key).approve(run.id, request.id)
+        actor = (await stack.finish(run)).decisions[0].actor
+        assert (actor.name, actor.channel, actor.identity) == ("ana", "rest", "verified")
+        assert not (await stack.client.replay(run.id))[0].error

@@ -1,0 +1,84 @@
+"""Workers in processes of their own, to be killed or frozen, and a receiver that outlives them."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+from handrail import App, Budget, Context, NotPerformed, tool
+from handrail.workers.worker import running_worker
+from support.shop import Shop, agent
+
+# Each worker is forked from one that has done the imports, which take most of a start.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["handrail.workers.worker"])
+
+
+class Receiver:
+    """An outside service's own records, in a file: one line for each request that reached it."""
+
+    def __init__(self, folder: Path, kind="plain", timeout="3s"):
+        self.file = folder / f"{kind}.log"
+        self.file.touch()
+        self.kind, self.timeout = kind, timeout
+
+    @property
+    def keys(self):
+        return self.file.read_text().split()
+
+    @property
+    def charges(self):
+        """An idempotent receiver acts on each key once; any other, on each request."""
+        return len(set(self.keys)) if self.kind == "idempotent" else len(self.keys)
+
+    def app(self, instructions="Help."):
+        def look_up(ctx: Context):
+            if ctx.idempotency_key not in self.keys:
+                raise NotPerformed
+            return "charged"
+
+        options = {
+            "idempotent": {"idempotent": True},
+            "reconciled": {"reconcile": look_up},
+            "business_key": {"once_per": "{cents}"},
+            "ungated": {"effect": "write"},
+        }.get(self.kind, {})
+
+        @tool(timeout=self.timeout, **options)
+        def charge(ctx: Context, cents: int) -> str:
+            with self.file.open("a") as log:
+                print(ctx.idempotency_key, file=log)
+            return "charged"
+
+        return App(agent(charge, instructions=instructions))
+
+
+def spender():
+    return App(Shop().agent(budget=Budget(steps=None)))
+
+
+def _serve(config, make_app, arguments, point, how):
+    def at_point(reached, _):
+        if reached == point:
+            os.kill(os.getpid(), how)
+
+    async def serve():
+        async with running_worker(config, make_app(*arguments)) as services:
+            services.at_point = at_point
+            await asyncio.Event().wait()
+
+    asyncio.run(serve())
+
+
+@contextmanager
+def worker_process(config, make_app, *arguments, at=None, how=signal.SIGKILL):
+    """A worker that sends itself the signal `how` on reaching the crash point `at`."""
+    process = _processes.Process(target=_serve, args=(config, make_app, arguments, at, how))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()

@@ -1,0 +1,81 @@
+import sys
+from decimal import Decimal
+
+import pytest
+
+from handrail.config import Config
+from handrail.errors import ConfigError
+from handrail.loading import load_app
+
+SETTINGS = """\
+app = "desk:app"
+[models.Small-One]
+base_url = "http://127.0.0.1:8000/v1"
+model = "café"
+price = { input = "0.10", output = 0.4 }
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_file_is_found_upward_and_loads_however_it_was_saved(
+    tmp_path, monkeypatch, encoding, newline
+):
+    (tmp_path / "handrail.toml").write_bytes(SETTINGS.replace("\n", newline).encode(encoding))
+    (tmp_path / "deep").mkdir()
+    monkeypatch.chdir(tmp_path / "deep")
+    config = Config.load()
+    model = config.model("Small-One")
+    assert (config.root, model.model, model.price.output) == (tmp_path, "café", Decimal("0.4"))
+    assert config.tenant("default").autonomy == "draft"
+
+
+def test_variables_override_the_file(tmp_path, monkeypatch):
+    (tmp_path / "handrail.toml").write_text(SETTINGS)
+    monkeypatch.setenv("HANDRAIL_TASK_QUEUE", "night")
+    monkeypatch.setenv("HANDRAIL_MODELS__SMALL_ONE__TIMEOUT", "2m")
+    config = Config.load(tmp_path)
+    assert (config.task_queue, config.model("Small-One").timeout) == ("night", 120)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("timout = '5s'", r"models.Small-One.timout: no such setting here. Did you mean 'timeout'"),
+        ("timeout = 30", "has no unit"),
+        ("api_key = 'sk-live-123'", 'write "env:NAME"'),
+        ("fallbacks = ['big']", "'big' cannot be named here"),
+        ("background = true", 'needs api = "responses"'),
+        ("model = 'twice'\n", r"not valid TOML: .*line 6"),
+        ("[tenants.a]\nautonomy = 'sandbox'", 'needs sandbox = "another-tenant"'),
+        ("[tenants.a]\nsandbox = 'a'", "'a' cannot be named here"),
+        ("[tenants.a]\nautonomy = 'full'", "'draft', 'sandbox' or 'production'"),
+        ("[tenants.a]\napproval = { when = 'never' }", "is not a condition"),
+        ("[tenants.a]\ncap = { day = '1,000' }", "could mean 1000 or 1.000"),
+        ("[tenants.a]\ncap = { day = '€5' }", "is not in USD"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, extra, message):
+    (tmp_path / "handrail.toml").write_text(SETTINGS + extra)
+    with pytest.raises(ConfigError, match=message) as refusal:
+        Config.load(tmp_path)
+    assert "sk-live" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "There is no module 'broken_desk'"),
+        ("\nimport no_such_library", r"broken_desk.py:2: ModuleNotFoundError"),
+        ("def (", "SyntaxError"),
+        ("raise SystemExit(1)", "SystemExit"),
+        ("from handrail import App\napps = App()", "Did you mean 'apps'"),
+    ],
+)
+def test_an_app_that_fails_to_import_says_where(tmp_path, monkeypatch, source, message):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.delitem(sys.modules, "broken_desk", raising=False)
+    if source:
+        (tmp_path / "broken_desk.py").write_text(source)
+    with pytest.raises(ConfigError, match=message):
+        load_app(Config(root=tmp_path, app="broken_desk:app"))
