@@ -1,6 +1,5 @@
 """Finds what would keep a host tool from working, without calling it."""
 
-import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -10,7 +9,7 @@ from handrail.errors import NotPerformed
 from handrail.host.commands import Command
 from handrail.host.files import Roots
 from handrail.host.folders import Folder, locate
-from handrail.host.http import Endpoint
+from handrail.host.http import Credential, Endpoint
 from handrail.tools import Tool
 
 Trial = Callable[[Context], Awaitable[object]]
@@ -22,10 +21,14 @@ def trials(tool: Tool) -> Iterator[Trial]:
         case Command() as command:
             yield command.rehearse
         case Endpoint(credential=credential) if credential:
-            yield partial(asyncio.to_thread, credential.value)
+            yield partial(_check_credential, credential)
         case Roots() as roots if tool.name.endswith("read_file"):  # One tool speaks for its set.
             for name, folder in roots.all.items():
                 yield partial(_check_root, name, folder, name in roots.writable)
+
+
+async def _check_credential(credential: Credential, ctx: Context) -> None:
+    credential.value(ctx)
 
 
 async def _check_root(name: str, folder: Folder, writable: bool, ctx: Context) -> None:

@@ -135,7 +135,7 @@ async def test_every_write_is_approved_first_and_every_job_has_a_full_receipt_an
         "writes not_performed": 63,
         "writes duplicate": 1,
         "approvals": 148,
-        # A write that was not performed may be tried again. The one repeated booking is not made twice.
+        # A write that failed may be tried again. The one repeated booking is not made twice.
         "exact repeats not_performed": 16,
         "exact repeats duplicate": 1,
         "histories": 100,
