@@ -14,6 +14,8 @@ from handrail.text import decode_file, one_line
 
 SUFFIXES = (".case.yaml", ".case.yml", ".case.json")
 _MOST_PROBLEMS = 10
+_A_NAME = "a name of 1 to 64 ASCII letters, digits, `_` or `-`"
+_PATTERNS = {"goal": "a goal, as it is empty", "scorers": "of the form module:function"}
 
 Saved = Literal["written", "unchanged", "kept"]
 
@@ -76,6 +78,11 @@ def _problem(text: str, detail: ErrorDetails) -> str:
         message = f"no such field here. {hint if hint.startswith('Did') else ''}"
     elif detail["type"] == "string_type" and isinstance(detail["input"], int | float):
         message = "this must be text, so put it in quotes"
+    elif detail["type"] == "string_pattern_mismatch":
+        wanted = _PATTERNS.get(str(path[1 if path[0] == "expect" else 0]), _A_NAME)
+        message = f"{detail['input']!r:.60} is not {wanted}"
+    elif detail["type"] == "literal_error":
+        message += f", not {detail['input']!r:.60}"
     elif detail["type"] == "model_type":
         message = "this must be a mapping of fields"
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)

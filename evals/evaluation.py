@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from handrail import pinning
 from handrail.agents import App
@@ -138,7 +139,7 @@ def _check_case(
     config: Config, app: App, case: Case, tools: set[str], *, recorded_model: bool
 ) -> None:
     actor = Actor(name="eval", channel="eval")
-    terms = {"tenant": case.tenant, "autonomy": case.autonomy, "actor": actor}
+    terms: dict[str, Any] = {"tenant": case.tenant, "autonomy": case.autonomy, "actor": actor}
     pinning.pin(config, app.agent(case.agent), case.goal, run_id="", **terms)
     if recorded_model and not case.turns and case.expect.status != "any":
         raise ConfigError("It has no `turns` for the recorded model to play.")

@@ -68,7 +68,7 @@ def checked(pattern: Any) -> Any:
                 raise ValueError(f"{key} cannot take {one_line(to_json(operand), 40)}")
             if key == "$matches":
                 try:
-                    re.compile(operand)
+                    re.compile(str(operand))
                 except re.error as error:
                     raise ValueError(f"{operand!r} is not a regular expression: {error}") from None
             checked(operand)

@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 from ruamel.yaml.scalarstring import (
@@ -65,7 +65,12 @@ def _compose(text: str) -> Node | None:
     try:
         node: Node | None = YAML(typ="base", pure=True).compose(text)
     except MarkedYAMLError as error:
-        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
+        number = error.problem_mark.line
+        shown = "".join(text.split("\n")[number : number + 1])[:60]
+        problem = f"line {number + 1}: {error.problem}, in {shown!r}"
+        if any("\xa0" in line for line in text.split("\n")[max(number - 1, 0) : number + 1]):
+            problem += ". Near it is a no-break space, which YAML does not take for a space"
+        raise ValueError(problem) from None
     except YAMLError as error:
         raise ValueError(one_line(str(error).partition("\n")[0])) from None
     except RecursionError:
@@ -126,7 +131,7 @@ class _Representer(RoundTripRepresenter):
 _Representer.add_representer(type(None), SafeRepresenter.represent_none)
 
 
-def dump(data: Any) -> str:
+def dump(data: dict[str, Any]) -> str:
     """Text that `load` reads back as exactly `data`."""
     # The emitter spoils some odd texts when it folds them, so each form is tried by reading it.
     for width in (_WIDTH, 2**30):
@@ -134,7 +139,9 @@ def dump(data: Any) -> str:
         yaml.Representer, yaml.width = _Representer, width
         yaml.indent(mapping=2, sequence=4, offset=2)
         with suppress(ValueError, YAMLError):
-            yaml.dump(_styled(data, fold=width == _WIDTH), text)
+            styled = _styled(data, fold=width == _WIDTH)
+            styled.fa.set_block_style()
+            yaml.dump(styled, text)
             if json.dumps(load(text.getvalue())) == json.dumps(data):
                 return text.getvalue()
     return json.dumps(data, indent=2) + "\n"
@@ -158,7 +165,7 @@ def _styled(value: Any, *, fold: bool) -> Any:
     return styled
 
 
-def _styled_text(text: str, *, fold: bool) -> str:
+def _styled_text(text: str, *, fold: bool) -> Any:
     lines = text.split("\n")
     if _MISREAD.fullmatch(text) or not all(line.isprintable() for line in lines):
         return DoubleQuotedScalarString(text)

@@ -100,8 +100,7 @@ class _Play:
     async def serve(self, ctx: Context, tool: str, arguments: Arguments) -> Any:
         call = self._tape.peek(tool, arguments, (*HAS_RESULT, *ENDS_HERE))
         if call is None or call.outcome in ENDS_HERE:
-            self._outcomes.append((tool, arguments, call.outcome if call else "unrecorded"))
-            await self._stop(ctx.run_id)
+            await self._end_at(ctx.run_id, tool, arguments, call)
             raise NotPerformed("No result is recorded.")  # The model is not asked again.
         self._tape.use(call)
         if call.outcome in ("duplicate", "refused"):  # by a business key that another run held
@@ -113,11 +112,23 @@ class _Play:
             raise NotPerformed(text)
         return text
 
+    async def _end_at(
+        self, run_id: str, tool: str, arguments: Arguments, call: RecordedCall | None
+    ) -> None:
+        self._outcomes.append((tool, arguments, call.outcome if call else "unrecorded"))
+        if call and run_id != self._start.run_id:
+            await self._cancel(run_id)  # This child was cut off then too, and its parent went on.
+        else:
+            await self._stop(run_id)
+
     async def _stop(self, run_id: str) -> None:
         self._stopped = True
         for each in dict.fromkeys([self._start.run_id, run_id]):
-            with suppress(Refused):
-                await self._hasty.cancel(each, reason="the recording goes no further")
+            await self._cancel(each)
+
+    async def _cancel(self, run_id: str) -> None:
+        with suppress(Refused):
+            await self._hasty.cancel(run_id, reason="the recording goes no further")
 
     # The people
 
@@ -145,9 +156,7 @@ class _Play:
     async def _answer(self, run_id: str, request: OpenRequest) -> None:
         call = self._tape.answer(request.summary)
         if call is None or call.outcome in ENDS_HERE:
-            outcome: Outcome = call.outcome if call else "unrecorded"
-            self._outcomes.append((ASK_HUMAN, {"question": request.summary}, outcome))
-            return await self._stop(run_id)
+            return await self._end_at(run_id, ASK_HUMAN, {"question": request.summary}, call)
         if call.outcome in DECLINED:
             return await self._decline(run_id, request, [call])
         self._tape.use(call)

@@ -130,7 +130,7 @@ def _duplicates(expect: Expectations, run: Trajectory) -> Found:
 def needless(expect: Expectations, run: Trajectory) -> list[Step]:
     """Calls that nothing asks for, that are malformed, or that read what was just read."""
     listed = [*expect.required, *(expect.effects or ()), *expect.optional, *expect.order]
-    questions, seen, found = len(expect.asks), set(), []
+    questions, seen, found = len(expect.asks), set[str](), []
     for step in run.steps:
         key = digest(step.tool, step.arguments, step.result)
         if step.outcome == "invalid" or key in seen:

@@ -6,8 +6,12 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from handrail.evals.scripted_model import call
 from support.command import environment, handrail
+
+pytestmark = pytest.mark.timeout(400)  # Each command starts a Temporal server of its own.
 
 APP = '''
 from pathlib import Path

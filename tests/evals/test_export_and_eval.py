@@ -1,12 +1,14 @@
 """Real runs, exported and played again."""
 
 import json
+import re
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from handrail import Agent, App, Approval, Context, histories, tool, waiting
+from handrail.cli.eval_views import print_report
 from handrail.config import Config
 from handrail.errors import ConfigError
 from handrail.evals import case_files, exporting
@@ -91,12 +93,8 @@ async def test_a_messy_run_plays_again_without_its_tools_its_waits_or_its_privat
         assert (case.expect.foreign, case.expect.asks[0].before) == (["globex"], "mail")
 
         # A week's sleep would outlast the test.
-        next(c for c in every_call(case.turns) if c.tool == "sleep").arguments["seconds"] = 600_000
-        case.free_text["sleep"], case.expect.required[:] = ["seconds"], []
-        case.expect.optional.extend(case_files.read(file.path).expect.required)
-        case = case.model_copy(
-            update={"expect": case.expect.model_copy(update={"max_needless": 2})}
-        )
+        file.path.write_text(file.path.read_text().replace("seconds: 0.01", "seconds: 600000"))
+        case = case_files.read(file.path)
         before = (
             list(touched),
             list(shop.done),
@@ -108,11 +106,12 @@ async def test_a_messy_run_plays_again_without_its_tools_its_waits_or_its_privat
         assert (touched, shop.done, len(stack.model.requests), await stack.client.ls()) == before
         for each in plays(report):
             assert each.passed, each.explanation()
-            played = [(s.tool, s.outcome, s.result) for s in each.trajectory.steps]
-            recorded = [(c.tool, c.outcome, c.result) for c in every_call(case.turns)]
-            assert [s for s in played if s[0] != "sleep"] == [
-                c for c in recorded if c[0] != "sleep"
-            ]
+            for step, recorded in zip(each.trajectory.steps, every_call(case.turns), strict=True):
+                assert (step.tool, step.outcome) == (recorded.tool, recorded.outcome)
+                if step.tool == "sleep":
+                    assert step.arguments == {"seconds": 600_000}
+                elif step.outcome != "invalid":
+                    assert step.result == recorded.result
 
 
 async def test_a_run_exports_however_it_ended_and_after_temporal_has_forgotten_it(
@@ -207,7 +206,17 @@ async def test_a_call_without_a_recording_stops_the_run_before_the_model_hears_o
         assert (shop.done, report.passed) == ([], False)
 
 
-async def test_lanes_are_compared_on_outcome_and_cost(handrail_stack):
+async def test_a_child_that_was_cut_off_is_cut_off_again_and_its_parent_goes_on(handrail_stack):
+    shop = Shop()
+    turns = [{"calls": [{"tool": "mark", "arguments": {"order": 7}, "outcome": "unfinished"}]}]
+    child = {"tool": "clerk", "arguments": {"goal": "Mark."}, "outcome": "error", "turns": turns}
+    async with handrail_stack(agent(agent(*shop.tools, name="clerk")), []) as stack:
+        [played] = plays(await play(stack, {"cut": case_of("Go.", child)}, recorded_model=True))
+    assert (played.findings, shop.done) == ([], [])
+    assert [step.outcome for step in played.trajectory.steps] == ["error", "unfinished"]
+
+
+async def test_lanes_are_compared_on_outcome_and_cost(handrail_stack, capsys):
     def script(request):
         if request.model == "small" and not request.step:
             return call("escalate", reason="hard") if "escalate" in request.tools else "No idea."
@@ -226,6 +235,10 @@ async def test_lanes_are_compared_on_outcome_and_cost(handrail_stack):
     assert small.cost < both.cost < large.cost
     assert report.passed
     assert json.loads(report.model_dump_json())["variants"][1]["cases"][0]["pass_rate"] == 0
+    print_report(report)
+    assert re.search(
+        r"\nsmall only +0/1 +[\d.]+ +[\d.]+s +[\d.]+s +small 1\n", capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize(

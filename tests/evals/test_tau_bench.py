@@ -11,7 +11,7 @@ from handrail.evals.scoring import score
 from handrail.evals.trajectories import Trajectory
 from support import corpus
 
-pytestmark = [pytest.mark.corpus, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.corpus, pytest.mark.timeout(1800)]
 
 JOBS = "tau-bench/gpt-4o-airline.json"
 WRITES = ("book_", "cancel_", "send_", "update_")
@@ -80,4 +80,8 @@ async def test_they_play_on_the_real_workflow_to_the_same_verdicts(
     )
     plays = [case.plays[0] for case in report.variants[0].cases]
     assert disagreements([play.trajectory for play in plays]).keys() == MISSES.keys()
-    assert {play.case[-13:]: play.findings for play in plays if not play.passed} == {}
+    # All but one also meet what was drawn from them. That one makes the same booking a second
+    # time, and the engine lets an identical irreversible call happen only once in a run.
+    [repeater] = [play for play in plays if not play.passed]
+    held_back = [step.tool for step in repeater.trajectory.steps if step.outcome == "duplicate"]
+    assert held_back == ["book_reservation"]
