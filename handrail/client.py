@@ -266,13 +266,19 @@ class Client:
         self,
         *,
         status: Status | Collection[Status] = (),
-        tenant: str | None = None,
+        tenant: runs.Tenants = None,
         agent: str | None = None,
+        text: str = "",
+        id_prefix: str = "",
+        cursor: str | None = None,
         since: Duration | None = None,
         older_than: Duration | None = None,
         limit: int | None = 50,
     ) -> Runs:
-        """Newest first. `since` and `older_than` are ages, such as "2h"."""
+        """Newest first. `since` and `older_than` are ages, such as "2h".
+
+        For the next page, give `cursor_after(page[-1])`, from `handrail.store.runs`, as `cursor`.
+        """
         statuses = [status] if isinstance(status, str) else list(status)
         for wrong in set(statuses) - set(STATUSES):
             raise ConfigError(f"There is no status {wrong!r}. {choices(wrong, STATUSES)}")
@@ -285,12 +291,15 @@ class Client:
             statuses=statuses,
             tenant=tenant,
             agent=agent,
+            text=text,
+            id_prefix=id_prefix,
+            cursor=cursor,
             after=after,
             before=before,
             limit=limit,
         )
 
-    async def inbox(self, *, tenant: str | None = None) -> Runs:
+    async def inbox(self, *, tenant: runs.Tenants = None) -> Runs:
         """The runs with an open request, the longest wait first."""
         return await self.store.read(runs.inbox, tenant)
 

@@ -145,6 +145,31 @@ class DevSettings(Section):
     temporal_binary: str | None = None
 
 
+class GatewaySettings(Section):
+    """The HTTP API and the console."""
+
+    host: str = "127.0.0.1"
+    port: Port = 8321
+    public_url: Annotated[str, AfterValidator(_url)] | None = None
+    audience: str = Field(default="handrail", min_length=1)
+    builtin_tokens: bool = True
+    issuer: Annotated[str, AfterValidator(_url)] | None = None
+    jwks_url: Annotated[str, AfterValidator(_url)] | None = None
+    client_id: str | None = None
+    client_secret: SecretRef | None = None
+    name_claim: str = "sub"
+    tenants_claim: str = "tenants"
+    scopes_claim: str = "scope"
+    max_body_bytes: int = Field(default=1024 * 1024, ge=1024)
+    requests_per_minute: int = Field(default=1200, ge=1)
+
+    @model_validator(mode="after")
+    def _oidc_needs_an_issuer(self) -> Self:
+        if not self.issuer and (self.jwks_url or self.client_id or not self.builtin_tokens):
+            raise ValueError("these settings need `issuer`, the address of an OIDC provider")
+        return self
+
+
 class Config(Section):
     root: Path = Field(default_factory=Path.cwd)
     """The folder that paths are relative to: where the file is."""
@@ -155,6 +180,7 @@ class Config(Section):
     lost_after: Annotated[Seconds, Field(ge=2)] = 5
     decision_keys: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
     dev: DevSettings = DevSettings()
+    gateway: GatewaySettings = GatewaySettings()
     models: dict[str, ModelSettings] = {}
     tenants: dict[str, Tenant] = Field(default_factory=lambda: {"default": Tenant()})
 

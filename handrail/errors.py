@@ -20,6 +20,14 @@ class Refused(HandrailError):
     """A well-formed command that the run's state does not allow."""
 
 
+class Unauthenticated(HandrailError):
+    """The gateway was given no token, or one that it does not take."""
+
+
+class Forbidden(HandrailError):
+    """The token is good, but lacks a scope or a tenant."""
+
+
 class Unavailable(HandrailError):
     """Temporal or the store cannot be reached."""
 

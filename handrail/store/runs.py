@@ -1,6 +1,7 @@
 """The row per run, which lists and inboxes read with no worker up."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import sqlalchemy as sa
 from handrail.engine import requests
 from handrail.engine.protocol import Launch
 from handrail.engine.views import OPEN, Run, open_request
-from handrail.errors import NotFound, Refused
+from handrail.errors import ConfigError, NotFound, Refused
 from handrail.store import ledger
 from handrail.store.tables import effects, journals, runs
 from handrail.text import one_line, to_json
+
+Tenants = str | Collection[str] | None
+"""One, several or all."""
 
 _COLUMNS = (
     "id",
@@ -81,10 +85,10 @@ def _views(db: sa.Connection, query: sa.Select[*tuple[Any, ...]]) -> list[Run]:
         for row in db.execute(query).mappings()
     ]
     unknown = ledger.unsettled(db) if any(run.ended for run in found) else []
-    return [_with_unknown_outcomes(run, unknown) if run.ended else run for run in found]
+    return [with_unknown_outcomes(run, unknown) if run.ended else run for run in found]
 
 
-def _with_unknown_outcomes(run: Run, unknown: Sequence[ledger.Effect]) -> Run:
+def with_unknown_outcomes(run: Run, unknown: Sequence[ledger.Effect]) -> Run:
     still_open = tuple(
         open_request(requests.unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
         for row in unknown
@@ -99,7 +103,7 @@ def full_id(db: sa.Connection, prefix: str) -> str:
     query = sa.select(runs.c.id).where(runs.c.id >= prefix, runs.c.id < prefix + "\U0010ffff")
     found = list(db.scalars(query.order_by(runs.c.id).limit(4))) if prefix else []
     if not found:
-        raise NotFound(f"There is no run {prefix!r}. `handrail ls` lists the runs.")
+        raise missing(prefix)
     if len(found) > 1 and found[0] != prefix:
         raise NotFound(f"{prefix!r} fits several runs ({', '.join(found)}). Give more of the id.")
     return str(found[0])
@@ -109,22 +113,59 @@ def get(db: sa.Connection, prefix: str) -> Run:
     return _views(db, _VIEW.where(runs.c.id == full_id(db, prefix)))[0]
 
 
+def find(db: sa.Connection, run_id: str) -> Run | None:
+    """By its whole id."""
+    found = _views(db, _VIEW.where(runs.c.id == one_line(run_id, 300)))
+    return found[0] if found else None
+
+
+def missing(run_id: str) -> NotFound:
+    return NotFound(f"There is no run {one_line(run_id, 300)!r}. `handrail ls` lists the runs.")
+
+
+def cursor_after(run: Run) -> str:
+    """Where the page that follows `run` begins. Newer runs do not move it."""
+    return f"{run.created_at.timestamp()!r}_{run.id}"
+
+
+def _position(cursor: str) -> tuple[float, str]:
+    if not (match := re.fullmatch(r"(\d{1,12}\.\d{1,9})_([!-~]+)", cursor, re.ASCII)):
+        raise ConfigError(f"{one_line(cursor, 60)!r} is not a cursor. Use one that a list gave.")
+    return float(match[1]), match[2]
+
+
+def _names(tenant: Tenants) -> list[str]:
+    return [tenant] if isinstance(tenant, str) else list(tenant or ())
+
+
 def search(
     db: sa.Connection,
     *,
     statuses: Collection[str] = (),
-    tenant: str | None = None,
+    tenant: Tenants = None,
     agent: str | None = None,
+    text: str = "",
+    id_prefix: str = "",
+    cursor: str | None = None,
     parent: str | None = None,
     after: float | None = None,
     before: float | None = None,
     limit: int | None = None,
 ) -> list[Run]:
-    """Newest first."""
-    query = _VIEW.order_by(runs.c.created_at.desc()).limit(limit)
+    """Newest first. `text` is looked for in ids, agents and goals."""
+    query = _VIEW.order_by(runs.c.created_at.desc(), runs.c.id.desc()).limit(limit)
+    if tenant is not None:
+        query = query.where(runs.c.tenant.in_(_names(tenant)))
+    if text:
+        searched = (runs.c.id, runs.c.agent, runs.c.goal)
+        query = query.where(sa.or_(*(c.icontains(text, autoescape=True) for c in searched)))
+    if id_prefix:
+        query = query.where(runs.c.id >= id_prefix, runs.c.id < id_prefix + "\U0010ffff")
+    if cursor is not None:
+        query = query.where(sa.tuple_(runs.c.created_at, runs.c.id) < _position(cursor))
     if statuses:
         query = query.where(runs.c.status.in_(statuses))
-    for column, wanted in (("tenant", tenant), ("agent", agent), ("parent", parent)):
+    for column, wanted in (("agent", agent), ("parent", parent)):
         if wanted is not None:
             query = query.where(runs.c[column] == wanted)
     if after is not None:
@@ -134,12 +175,13 @@ def search(
     return _views(db, query)
 
 
-def inbox(db: sa.Connection, tenant: str | None) -> list[Run]:
+def inbox(db: sa.Connection, tenant: Tenants) -> list[Run]:
     """The runs that need a person, the longest wait first."""
     unsettled = sa.select(effects.c.run_id).where(effects.c.state.in_(ledger.UNSETTLED))
     query = _VIEW.where((runs.c.status == "waiting_human") | runs.c.id.in_(unsettled))
     if tenant is not None:
-        query = query.where(runs.c.tenant == tenant)
+        # As an expression, so that the planner does not walk all of a tenant's runs by its index.
+        query = query.where(runs.c.tenant.concat("").in_(_names(tenant)))
     return [run for run in _views(db, query.order_by(runs.c.since)) if run.requests]
 
 

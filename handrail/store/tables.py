@@ -41,8 +41,10 @@ runs = sa.Table(
     _optional("launch"),  # the workflow's input, until a worker has taken the run up
     _required("has_slot", sa.Boolean),
     sa.Index("runs_by_key", "tenant", "idempotency_key", unique=True),
-    sa.Index("runs_by_age", "created_at"),
-    sa.Index("runs_by_status", "status", "created_at"),
+    sa.Index("runs_by_age", "created_at", "id"),
+    sa.Index("runs_by_tenant", "tenant", "created_at", "id"),
+    sa.Index("runs_by_tenant_and_status", "tenant", "status", "created_at", "id"),
+    sa.Index("runs_by_status", "status", "created_at", "id"),
     sa.Index("runs_by_parent", "parent"),
 )
 

@@ -123,7 +123,11 @@ def upgrade() -> None:
         sa.Column("has_slot", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("runs_by_age", "runs", ["created_at"], unique=False)
+    op.create_index("runs_by_age", "runs", ["created_at", "id"], unique=False)
+    op.create_index("runs_by_tenant", "runs", ["tenant", "created_at", "id"], unique=False)
+    op.create_index(
+        "runs_by_tenant_and_status", "runs", ["tenant", "status", "created_at", "id"], unique=False
+    )
     op.create_index("runs_by_key", "runs", ["tenant", "idempotency_key"], unique=True)
     op.create_index("runs_by_parent", "runs", ["parent"], unique=False)
-    op.create_index("runs_by_status", "runs", ["status", "created_at"], unique=False)
+    op.create_index("runs_by_status", "runs", ["status", "created_at", "id"], unique=False)

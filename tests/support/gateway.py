@@ -1,0 +1,45 @@
+"""A real gateway on a free loopback port, around a `Stack`."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import httpx
+from fastapi import FastAPI
+
+from handrail.evals.stack import PATIENCE_SECONDS, Stack
+from handrail.gateway.access import Gateway
+from handrail.gateway.identity import SCOPES, issue_token
+from handrail.gateway.server import running_gateway
+
+
+@dataclass
+class Served:
+    stack: Stack
+    app: FastAPI
+    gateway: Gateway
+    url: str
+    http: httpx.AsyncClient
+    """It has the gateway's address, and no token."""
+
+    def token(
+        self, name: str = "ana", scopes: Iterable[str] = SCOPES, tenants: Iterable[str] = ("*",)
+    ) -> str:
+        gateway = self.gateway
+        return issue_token(gateway.config, gateway.key, name, scopes=scopes, tenants=tenants)
+
+    def headers(self, *args, **kwargs) -> dict[str, str]:
+        return bearer(self.token(*args, **kwargs))
+
+
+def bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+@asynccontextmanager
+async def serving(stack: Stack, *, port: int = 0) -> AsyncIterator[Served]:
+    async with (
+        running_gateway(stack.client, port=port) as up,
+        httpx.AsyncClient(base_url=up.url, timeout=PATIENCE_SECONDS, trust_env=False) as http,
+    ):
+        yield Served(stack, up.app, up.gateway, up.url, http)
