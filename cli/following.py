@@ -20,13 +20,13 @@ Decider = Callable[[Client, Run], Awaitable[bool]]
 """Sees to a run's open request. False leaves the run waiting."""
 
 _LIVE_LINES = 6
-_NO_WORKER_SECONDS = 8
+_LATE_SECONDS = 8
 
 
 async def follow(client: Client, run: Run, decide: Decider | None = None) -> Update:
     """Until the run ends, or has a request that `decide` leaves open."""
     narrator, footer, seen_to = Narrator(), _Footer(), set[str]()
-    warning = asyncio.create_task(_warn_of_no_worker(client, run))
+    warning = asyncio.create_task(_explain_a_late_start(client, run))
     try:
         async for update in client.watch(run.id):
             for moment in update.events:
@@ -46,10 +46,12 @@ async def follow(client: Client, run: Run, decide: Decider | None = None) -> Upd
     return update
 
 
-async def _warn_of_no_worker(client: Client, run: Run) -> None:
-    await asyncio.sleep(_NO_WORKER_SECONDS)
+async def _explain_a_late_start(client: Client, run: Run) -> None:
+    await asyncio.sleep(_LATE_SECONDS)
     if (await client.show(run.id)).waiting_for == "worker":
-        note("No worker has taken the run up yet. `handrail worker` starts one.", "yellow")
+        for stuck in await client.stuck(tenant=run.tenant):
+            if stuck.run.id == run.id:
+                note(f"The run has not begun: {stuck.why}. Try: {stuck.next}", "yellow")
 
 
 class _Footer:

@@ -6,22 +6,32 @@ Commands share whichever is up, and a temporary one gives way to a lasting one.
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+import sqlalchemy as sa
+from temporalio.service import RPCError
 
 from handrail.agents import App
 from handrail.config import Config
 from handrail.connection import uses_embedded_stack
 from handrail.discovery import ProcessId, find_stack
-from handrail.errors import ConfigError
+from handrail.engine.views import OPEN
+from handrail.errors import ConfigError, HandrailError
+from handrail.store.tables import executions, runs
 from handrail.workers.dev_server import DevServer, StackRunning
+
+if TYPE_CHECKING:
+    from handrail.activities.services import Services
 
 Report = Callable[[str], None]
 _Role = Literal["lasting", "temporary", "sending", "leaving"]
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 60
+_ARCHIVE_SECONDS = 15
 
 
 @asynccontextmanager
@@ -35,8 +45,28 @@ async def embedded_stack(
     async with AsyncExitStack() as held:
         server = await held.enter_async_context(DevServer(config, report=report))
         if app is not None:
-            await held.enter_async_context(running_worker(config, app))
+            began = time.time()
+            services = await held.enter_async_context(running_worker(config, app))
+            held.push_async_callback(_archive_what_ended, services, began)
         yield server
+
+
+async def _archive_what_ended(services: "Services", since: float) -> None:
+    """A run ends in the store before Temporal lists it as closed, and receipts need histories."""
+    from handrail.workers.reconciler import Reconciler
+
+    unarchived = sa.exists().where(
+        executions.c.history.is_(None),
+        executions.c.run_id == runs.c.id,
+        runs.c.status.not_in(OPEN),
+        runs.c.updated_at >= since,
+    )
+    reconciler = Reconciler(services)
+    with suppress(TimeoutError, HandrailError, RPCError):
+        async with asyncio.timeout(_ARCHIVE_SECONDS):
+            while await services.store.read(lambda db: db.scalar(sa.select(unarchived))):
+                await reconciler.run_once()
+                await asyncio.sleep(_POLL_SECONDS)
 
 
 @asynccontextmanager

@@ -73,7 +73,7 @@ async def tour(folder: Path | None, model: Settings | None, *, yes: bool, as_jso
         print_json({"receipt": receipt, "database": {"before": before, "after": after}})
     else:
         _print_changes(before, after)
-        print_receipt(receipt)
+        print_receipt(receipt, timeline=False)
         kept = folder and f"cd {shlex.quote(str(folder))} && handrail show {run.id}"
         note(f"\nNext: {kept or 'handrail init my-agents'}", "")
     return exit_code(run)

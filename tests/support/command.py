@@ -34,6 +34,7 @@ def environment(**variables):
         for name, value in os.environ.items()
         if not name.startswith(foreign) or name == "HANDRAIL_DEV__TEMPORAL_BINARY"
     }
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile every library anew.
     return kept | {"TEMPORAL_CONFIG_FILE": os.devnull, "COLUMNS": "120"} | variables
 
 
