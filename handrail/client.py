@@ -9,7 +9,7 @@ import getpass
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +38,14 @@ if TYPE_CHECKING:
     from temporalio.client import Client as Temporal
 
     from handrail.agents import App
+    from handrail.evals.exporting import Exported
+    from handrail.evals.reports import Report
+    from handrail.evals.why import Diagnosis
+    from handrail.evidence.bundles import Manifest
+    from handrail.evidence.pruning import Plan, Pruned
+    from handrail.evidence.verifying import Verification
     from handrail.records import Record
+    from handrail.workers import doctor
 
 Runs = list[Run]
 
@@ -131,6 +138,15 @@ class Client:
         """Start a run and return at once. The same key gives the same run."""
         start = self.pin(agent, goal, tenant=tenant, autonomy=autonomy)
         return await self._launch(start, idempotency_key, digest(agent, start.goal, autonomy))
+
+    async def run_batch(
+        self, agent: str, file: str | Path, *, template: str | None = None, **options: Any
+    ) -> Runs:
+        """One run for each row of a CSV or JSON Lines file. No row is ever started twice."""
+        from handrail.batches import read_batch, start_batch
+
+        rows = read_batch(Path(file), template=template)
+        return [run async for run in start_batch(self, agent, rows, **options)]
 
     async def fork(
         self,
@@ -458,6 +474,54 @@ class Client:
                 f"Run {record.run_id} has no history at hand. {' '.join(record.gaps)}"
             )
         return await replay({f"{record.run_id}/{id}": h for id, h in record.histories.items()})
+
+    async def why(self, run: str) -> "Diagnosis":
+        """Whether state, authority or reasoning was at fault, and where."""
+        from handrail.evals.why import why
+
+        return await why(self, run)
+
+    async def bundle(self, run: str, path: str | Path) -> "Manifest":
+        """Write the run's events, blobs and histories to one signed file."""
+        from handrail.evidence.bundles import save_bundle
+
+        return await save_bundle(self, run, Path(path))
+
+    async def verify(self, path: str | Path, *, public_key: str | None = None) -> "Verification":
+        from handrail.evidence.verifying import verify
+
+        return await verify(Path(path), public_key=public_key, config=self.config)
+
+    async def export(
+        self, sources: Sequence[str], output: str | Path, **options: Any
+    ) -> list["Exported"]:
+        """Write runs, or files of transcripts, as cases."""
+        from handrail.evals.exporting import export
+
+        return await export(self, sources, Path(output), **options)
+
+    async def eval(self, *cases: str | Path, **options: Any) -> "Report":
+        """Run case files, or folders of them, on a throwaway stack. No real tool runs."""
+        from handrail.evals.case_files import read_all
+        from handrail.evals.evaluation import evaluate
+
+        return await evaluate(self.config, self.app, read_all(map(Path, cases)), **options)
+
+    async def plan_pruning(self, **selection: Any) -> "Plan":
+        """What `prune` would do, given `older_than`, `run`, `tenant` or `erase`."""
+        from handrail.evidence.pruning import plan
+
+        return await plan(self, **selection)
+
+    async def prune(self, plan: "Plan") -> "Pruned":
+        from handrail.evidence.pruning import prune
+
+        return await prune(self, plan)
+
+    async def doctor(self) -> "doctor.Diagnosis":
+        from handrail.workers.doctor import diagnose
+
+        return await diagnose(self.config, vars(self).get("app"))
 
 
 def _update(db: Connection, run_id: str, after: int) -> Update:

@@ -7,12 +7,12 @@ from handrail.engine import events as ev
 from handrail.engine.calls import CallLog, LoggedCall
 from handrail.engine.chain import Link
 from handrail.engine.fold import fold
-from handrail.engine.requests import unknown_outcome
 from handrail.engine.state import State
 from handrail.engine.terms import Effect, Spend, Value
-from handrail.engine.views import Run, Status, moment, open_request, view
+from handrail.engine.views import Run, Status, moment, view
 from handrail.evidence.writes import Write, writes_of
 from handrail.store import ledger
+from handrail.store.runs import with_unknown_outcomes
 
 if TYPE_CHECKING:
     from handrail.records import Record
@@ -145,7 +145,7 @@ def receipt_of(record: "Record") -> Receipt:
     missing = dict.fromkeys(blob for blob in wanted if blob and blob not in record.blobs)
     gaps = record.gaps + [f"Blob {blob} is missing." for blob in missing]
     return Receipt(
-        run=_with_unknown_outcomes(view(state), record.effects),
+        run=with_unknown_outcomes(view(state), record.effects),
         writes=writes_of(state, log, record.effects),
         interventions=[
             Intervention(verb=_VERBS[type(event)], actor=event.actor, at=moment(at), seq=seq)
@@ -191,16 +191,6 @@ def _what_is_left(record: "Record") -> Receipt:
         gaps=record.gaps,
         erased=True,
     )
-
-
-def _with_unknown_outcomes(run: Run, effects: list[ledger.Effect]) -> Run:
-    """A closed run's requests are its unsettled ledger rows."""
-    requests = tuple(
-        open_request(unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
-        for row in effects
-        if row.state in ledger.UNSETTLED
-    )
-    return run.model_copy(update={"requests": requests}) if run.ended else run
 
 
 def _children(record: "Record") -> list[Child]:

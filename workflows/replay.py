@@ -1,5 +1,6 @@
 """Checks that today's workflow code would have made a recorded history."""
 
+import re
 from collections.abc import Mapping
 
 from temporalio.client import WorkflowHistory
@@ -36,6 +37,12 @@ async def replay(histories: Mapping[str, WorkflowHistory]) -> list[Replayed]:
     results = []
     for source, history in histories.items():
         result = await replayer.replay_workflow(history, raise_on_replay_failure=False)
-        error = one_line(str(result.replay_failure), 600) if result.replay_failure else None
+        error = _reason(result.replay_failure) if result.replay_failure else None
         results.append(Replayed(source=source, events=len(history.events), error=error))
     return results
+
+
+def _reason(failure: Exception) -> str:
+    """The SDK wraps its message in the dump of a Rust structure."""
+    quoted = re.search(r'message: "((?:[^"\\]|\\.)*)"', str(failure))
+    return one_line(quoted[1] if quoted else str(failure), 600)

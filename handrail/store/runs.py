@@ -85,14 +85,15 @@ def _views(db: sa.Connection, query: sa.Select[*tuple[Any, ...]]) -> list[Run]:
         for row in db.execute(query).mappings()
     ]
     unknown = ledger.unsettled(db) if any(run.ended for run in found) else []
-    return [with_unknown_outcomes(run, unknown) if run.ended else run for run in found]
+    return [with_unknown_outcomes(run, unknown) for run in found]
 
 
-def with_unknown_outcomes(run: Run, unknown: Sequence[ledger.Effect]) -> Run:
+def with_unknown_outcomes(run: Run, rows: Sequence[ledger.Effect]) -> Run:
+    """A closed run's requests are its unsettled ledger rows."""
     still_open = tuple(
         open_request(requests.unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
-        for row in unknown
-        if row.run_id == run.id
+        for row in rows
+        if run.ended and row.run_id == run.id and row.state in ledger.UNSETTLED
     )
     return run.model_copy(update={"requests": still_open}) if still_open else run
 
