@@ -6,7 +6,6 @@ Commands share whichever is up, and a temporary one gives way to a lasting one.
 
 import asyncio
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal
@@ -45,28 +44,29 @@ async def embedded_stack(
     async with AsyncExitStack() as held:
         server = await held.enter_async_context(DevServer(config, report=report))
         if app is not None:
-            began = time.time()
             services = await held.enter_async_context(running_worker(config, app))
-            held.push_async_callback(_archive_what_ended, services, began)
+            earlier = await services.store.read(_unarchived)
+            held.push_async_callback(_archive_what_ended, services, earlier)
         yield server
 
 
-async def _archive_what_ended(services: "Services", since: float) -> None:
+async def _archive_what_ended(services: "Services", earlier: set[str]) -> None:
     """A run ends in the store before Temporal lists it as closed, and receipts need histories."""
     from handrail.workers.reconciler import Reconciler
 
-    unarchived = sa.exists().where(
-        executions.c.history.is_(None),
-        executions.c.run_id == runs.c.id,
-        runs.c.status.not_in(OPEN),
-        runs.c.updated_at >= since,
-    )
     reconciler = Reconciler(services)
     with suppress(TimeoutError, HandrailError, RPCError):
         async with asyncio.timeout(_ARCHIVE_SECONDS):
-            while await services.store.read(lambda db: db.scalar(sa.select(unarchived))):
+            while await services.store.read(_unarchived) - earlier:
                 await reconciler.run_once()
                 await asyncio.sleep(_POLL_SECONDS)
+
+
+def _unarchived(db: sa.Connection) -> set[str]:
+    """The executions of ended runs whose histories are not kept. Some may be gone for good."""
+    ended = sa.select(runs.c.id).where(runs.c.status.not_in(OPEN))
+    missing = executions.c.history.is_(None), executions.c.run_id.in_(ended)
+    return set(db.scalars(sa.select(executions.c.id).where(*missing)))
 
 
 @asynccontextmanager

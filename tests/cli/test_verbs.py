@@ -90,10 +90,10 @@ def test_a_run_is_steered_cancelled_resumed_and_forked(served):
     assert (fork["output"], fork["autonomy"]) == ("Told: Again.", "draft")
 
 
-def test_a_paused_run_exits_3_and_a_callback_is_delivered_as_json(served):
+def test_a_paused_run_exits_3_and_a_callback_reaches_it(served):
     turns = [["create_callback", {}], ["wait_for_callback", {}]]
-    run = served.client("run", "clerk", json.dumps(turns))
-    served.until(run.id, lambda now: now.waiting_for == "wait")
+    run_id = served.run(*turns, options=["--detach"])["id"]
+    run = served.until(run_id, lambda now: now.waiting_for == "wait")
     issued = next(e for e in served.client("receipt", run.id).events if "handle" in e.data)
 
     served("pause", run.id, "--reason", "deploying")
@@ -102,7 +102,7 @@ def test_a_paused_run_exits_3_and_a_callback_is_delivered_as_json(served):
     served("callback", issued.data["handle"], '{"signed": true}')
     served.client("resume", run.id)
 
-    assert '{"signed":true}' in served.until(run.id, lambda now: now.ended).output
+    assert served.until(run.id, lambda now: now.ended).output == 'Told: {"signed": true}'
 
 
 def test_a_batch_starts_each_row_once_and_exits_by_its_worst_run(served):
