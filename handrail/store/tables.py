@@ -142,3 +142,6 @@ notices = sa.Table(
     _optional("error"),
     sa.Index("notices_by_due", "due_at"),
 )
+
+# Sign-in links that were used and sessions that were ended, until they would have expired.
+spent_passes = sa.Table("spent_passes", metadata, _key("id"), _required("expires_at", sa.Double))

@@ -131,3 +131,9 @@ def upgrade() -> None:
     op.create_index("runs_by_key", "runs", ["tenant", "idempotency_key"], unique=True)
     op.create_index("runs_by_parent", "runs", ["parent"], unique=False)
     op.create_index("runs_by_status", "runs", ["status", "created_at", "id"], unique=False)
+    op.create_table(
+        "spent_passes",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )

@@ -1,0 +1,65 @@
+"""The inbox, the runs, and what is stuck."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter, Response
+
+from handrail.errors import HandrailError
+from handrail.gateway.console.rendering import link
+from handrail.gateway.console.visits import SignedIn
+from handrail.store.runs import cursor_after
+
+routes = APIRouter()
+
+PAGE_SIZE = 25
+_MOST_ROWS = 200
+
+
+@routes.get("/")
+async def inbox(visit: SignedIn, tenant: str = "") -> Response:
+    runs = await visit.access.inbox(tenant=tenant or None)
+    items = [(run, request) for run in runs for request in run.requests]
+    items.sort(key=lambda item: item[1].opened_at)
+    return visit.page(
+        "inbox.html", section="inbox", items=items[:_MOST_ROWS], total=len(items), tenant=tenant
+    )
+
+
+@routes.get("/runs")
+async def runs(
+    visit: SignedIn,
+    q: str = "",
+    status: str = "",
+    agent: str = "",
+    tenant: str = "",
+    cursor: str = "",
+) -> Response:
+    filters = {"q": q, "status": status, "agent": agent, "tenant": tenant}
+    found = await visit.access.ls(
+        text=q.strip()[:200],
+        status=status or (),
+        agent=agent or None,
+        tenant=tenant or None,
+        cursor=cursor or None,
+        limit=PAGE_SIZE + 1,
+    )
+    shown, agents = found[:PAGE_SIZE], {agent, *(run.agent for run in found)} - {""}
+    with suppress(HandrailError):  # Runs can be listed where the app cannot be loaded.
+        agents |= visit.access.client.app.agents.keys()
+    return visit.page(
+        "runs.html",
+        every=5,
+        section="runs",
+        stuck=None,
+        runs=shown,
+        filters=filters,
+        agents=sorted(agents),
+        newest=cursor and link("/runs", **filters),
+        older=found[PAGE_SIZE:] and link("/runs", **filters, cursor=cursor_after(shown[-1])),
+    )
+
+
+@routes.get("/stuck")
+async def stuck(visit: SignedIn) -> Response:
+    found = await visit.access.stuck()
+    return visit.page("runs.html", every=15, section="runs", stuck=found[:_MOST_ROWS])

@@ -1,0 +1,143 @@
+"""Figures over the tenants that a person may read, and what each agent may do for them."""
+
+import statistics
+import time
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Response
+
+from handrail.config import Config
+from handrail.engine.views import STATUSES, moment
+from handrail.errors import HandrailError
+from handrail.gateway.console.meters import Meter, against
+from handrail.gateway.console.rendering import STATUS_NAMES
+from handrail.gateway.console.visits import SignedIn, Visit
+from handrail.store import figures, pools
+from handrail.units import format_amount
+from handrail.workers.grants import Grant, Permission, grant_of
+
+routes = APIRouter()
+
+_DAYS = 7
+_LATEST_RUNS = 1000
+_WAITS = {
+    "Under a minute": 60,
+    "1 to 10 minutes": 600,
+    "10 minutes to an hour": 3600,
+    "An hour to a day": 86400,
+    "Over a day": float("inf"),
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """One status in a day's column. Its measures are shares of the tallest column."""
+
+    status: str
+    top: float
+    share: float
+
+
+@dataclass(frozen=True)
+class Day:
+    place: int
+    label: str
+    total: int
+    blocks: list[Block]
+    text: str
+
+
+@dataclass(frozen=True)
+class TenantRow:
+    name: str
+    autonomy: str
+    meters: list[Meter]
+
+
+@routes.get("/overview")
+async def overview(visit: SignedIn) -> Response:
+    store, tenants = visit.store, visit.access.tenants("read")
+    first_day = (time.time() // figures.DAY_SECONDS - _DAYS + 1) * figures.DAY_SECONDS
+    totals = await store.read(figures.by_status, tenants)
+    waits = await store.read(figures.waits, tenants, latest=_LATEST_RUNS)
+    opened = [request.opened_at for run in await visit.access.inbox() for request in run.requests]
+    grants, problems = _grants(visit)
+    return visit.page(
+        "overview.html",
+        every=15,
+        section="overview",
+        totals={status: totals[status] for status in STATUSES},
+        days=_days(await store.read(figures.by_day, tenants, first_day), first_day),
+        waits=_histogram(waits),
+        median=statistics.median(waits) if waits else None,
+        oldest=min(opened, default=None),
+        tenants=await store.read(_tenants, visit.config, visit.tenants),
+        grants=grants,
+        problems=problems,
+        terms_of=_terms,
+    )
+
+
+def _days(counts: Counter[tuple[int, str]], first_day: float) -> list[Day]:
+    columns = [{s: counts[day, s] for s in STATUSES if counts[day, s]} for day in range(_DAYS)]
+    tallest = max(sum(column.values()) for column in columns)
+    days = []
+    for place, column in enumerate(columns):
+        blocks, total = [], 0
+        for status, count in column.items():
+            total += count
+            blocks.append(Block(status, total / tallest, count / tallest))
+        label = f"{moment(first_day + place * figures.DAY_SECONDS):%d %b}"
+        listed = ", ".join(f"{STATUS_NAMES[status]} {count}" for status, count in column.items())
+        days.append(Day(place, label, total, blocks, f"{label}: {listed or 'no runs'}"))
+    return days
+
+
+def _histogram(waits: list[float]) -> list[Meter]:
+    counts = Counter(bisect_right(list(_WAITS.values()), wait) for wait in waits)
+    return [
+        Meter(label, f"{counts[place]:,}", counts[place] / max(len(waits), 1), "people")
+        for place, label in enumerate(_WAITS)
+    ]
+
+
+def _tenants(db: sa.Connection, config: Config, names: list[str]) -> list[TenantRow]:
+    def row(name: str) -> TenantRow:
+        tenant = config.tenant(name)
+        day_and_month = pools.of_tenant(name, tenant.cap, time.time())
+        meters = [
+            against(label, pools.cost(db, pool), pool.limits.cost, format_amount, config.currency)
+            for label, pool in zip(("Today", "This month"), day_and_month, strict=True)
+        ]
+        return TenantRow(name, tenant.autonomy, meters)
+
+    return [row(name) for name in names]
+
+
+def _grants(visit: Visit) -> tuple[list[Grant], list[str]]:
+    try:
+        agents = visit.access.client.app.agents.values()
+    except HandrailError as error:
+        return [], [str(error)]
+    grants, problems = [], []
+    for agent in agents:
+        for tenant in visit.tenants:
+            try:
+                grants.append(grant_of(visit.config, agent, tenant))
+            except HandrailError as error:
+                problems.append(f"{agent.name} for {tenant}: {error}")
+    return grants, problems
+
+
+def _terms(grant: Grant, permission: Permission) -> str:
+    gate = permission.gate
+    if grant.autonomy == "draft":
+        return "only proposed"
+    terms = "after approval" if gate.quorum == 1 else f"after approval by {gate.quorum} people"
+    terms += " (not the starter)" * gate.not_starter
+    if permission.effect == "write" and "always" not in gate.when:
+        return f"{terms} if {' or '.join(gate.when)}" if gate.when else "without approval"
+    return terms

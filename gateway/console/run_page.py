@@ -1,0 +1,85 @@
+"""One run: its timeline, its controls and its receipt."""
+
+from urllib.parse import quote
+
+from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse
+
+from handrail.connection import uses_embedded_stack
+from handrail.discovery import find_stack
+from handrail.engine.views import Run
+from handrail.errors import HandrailError
+from handrail.evals.why import diagnose
+from handrail.evidence.html import to_html
+from handrail.evidence.page import page_of
+from handrail.gateway.console import forms, meters, offers
+from handrail.gateway.console.rendering import SAFETY, run_url
+from handrail.gateway.console.timeline import timeline_of
+from handrail.gateway.console.visits import SignedIn, Typed, Visit
+from handrail.store import journal
+
+routes = APIRouter(prefix="/runs/{run_id}")
+
+
+@routes.get("")
+async def show(visit: SignedIn, run_id: str) -> Response:
+    return await _page(visit, run_id, {})
+
+
+@routes.post("")
+async def control(visit: SignedIn, run_id: str) -> Response:
+    typed = await visit.form()
+    run = await visit.access.show(run_id)
+    try:
+        offer = forms.chosen(offers.for_run(may_approve=visit.may(run, "approve")), typed)
+        verdict = await visit.access.command(run.id, offer.command, **offer.arguments(typed))
+    except HandrailError as error:
+        return await _page(visit, run_id, typed, error)
+    return visit.report(verdict, offer.done, at=run_url(run))
+
+
+@routes.get("/receipt")
+async def receipt(visit: SignedIn, run_id: str) -> Response:
+    run = await visit.access.show(run_id)
+    page = page_of(await visit.access.client.receipt(run.id))
+    return visit.page("receipt.html", every=0, section="runs", run=run, page=page)
+
+
+@routes.get("/receipt.html")
+async def receipt_file(visit: SignedIn, run_id: str) -> Response:
+    run = await visit.access.show(run_id)
+    saved_as = {"Content-Disposition": f'attachment; filename="{quote(run.id)}.html"'}
+    return HTMLResponse(to_html(await visit.access.client.receipt(run.id)), 200, SAFETY | saved_as)
+
+
+async def _page(
+    visit: Visit, run_id: str, typed: Typed, error: HandrailError | None = None
+) -> Response:
+    run = await visit.access.show(run_id)
+    receipt = await visit.stored_receipt(run)
+    # A form that was refused stays, with what was typed, even if the run has moved on.
+    verbs = offers.controls_of(run) | {typed.get("verb", "")}
+    usable = visit.may(run, "start") and not receipt.erased
+    controls = offers.for_run(may_approve=visit.may(run, "approve")) if usable else []
+    return visit.page(
+        "run.html",
+        error,
+        every=15 if run.ended else 2,
+        section="runs",
+        run=run,
+        receipt=receipt,
+        streamed="" if run.ended else await visit.store.read(journal.live, run.id),
+        timeline=timeline_of(receipt),
+        meters=meters.of_run(run),
+        why=diagnose(receipt),
+        history_url=_history_url(visit, run),
+        offers=[offer for offer in controls if offer.verb in verbs],
+        typed=typed,
+    )
+
+
+def _history_url(visit: Visit, run: Run) -> str | None:
+    stack = find_stack(visit.config) if uses_embedded_stack() else None
+    return (
+        f"{stack.ui_url}/namespaces/default/workflows/{quote(run.id, safe='')}" if stack else None
+    )

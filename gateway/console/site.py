@@ -1,0 +1,59 @@
+"""The console as an application of its own, with its own headers and error pages."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from handrail.errors import HandrailError
+from handrail.gateway.access import Gateway
+from handrail.gateway.console import item, lists, overview, run_page, signing_in
+from handrail.gateway.console.rendering import HOME, SAFETY, link, render
+from handrail.gateway.console.visits import SignedOut, status_of
+
+_TITLES = {
+    400: "That cannot be used",
+    401: "You are not signed in",
+    403: "That is not allowed",
+    404: "There is no such page",
+    409: "That was refused",
+    503: "Something that Handrail needs is down",
+}
+
+
+def install(app: FastAPI, gateway: Gateway) -> None:
+    console = FastAPI(openapi_url=None)
+    console.state.gateway = gateway
+    for module in (signing_in, lists, item, run_page, overview):
+        console.include_router(module.routes)
+    console.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    console.add_exception_handler(SignedOut, _to_sign_in)
+    for kind in (HandrailError, HTTPException, Exception):
+        console.add_exception_handler(kind, _explain)
+    for path in ("/", HOME):
+        app.add_route(path, _to_inbox, include_in_schema=False)
+    app.mount(HOME, console)
+
+
+async def _to_inbox(_: Request) -> Response:
+    return RedirectResponse(f"{HOME}/", 303)
+
+
+async def _to_sign_in(request: Request, _: Exception) -> Response:
+    # A form's address is also that of the page which shows it.
+    wanted = request.url.path + f"?{request.url.query}" * bool(request.url.query)
+    return RedirectResponse(link("/sign-in", next=wanted), 303, SAFETY)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HandrailError):
+        status, text = status_of(error), str(error)
+    elif isinstance(error, HTTPException):
+        status, text = error.status_code, f"{error.detail}. Check the address."
+    else:
+        status, text = 500, "This is a fault in Handrail. The gateway's log has the details."
+    title = _TITLES.get(status, "Something went wrong")
+    visit = getattr(request.state, "visit", None)
+    return render("message.html", status, title=title, text=text, visit=visit)

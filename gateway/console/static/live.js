@@ -1,0 +1,81 @@
+// Keeps the [data-live] parts of a page up to date. Every page works without it.
+// A request and the forms that decide it are never live: they can only be switched off.
+"use strict";
+
+const STEADY_MS = 1500;
+let pointerMovedAt = -Infinity;
+addEventListener("pointermove", () => (pointerMovedAt = performance.now()));
+
+function inUse(part) {
+  if (!part.hasAttribute("data-hold")) {
+    return part.matches(":hover") && performance.now() - pointerMovedAt < STEADY_MS;
+  }
+  const typedIn = (field) => field.value !== field.defaultValue;
+  return (
+    part.matches(":hover, :focus-within") ||
+    part.querySelector("details[open]") ||
+    [...part.querySelectorAll("input, textarea")].some(typedIn)
+  );
+}
+
+// Changes only what differs, so that focus and selections survive.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
+  if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = fresh.nodeValue);
+  for (const { name } of [...old.attributes]) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+
+  const staying = new Set([...fresh.children].map((child) => child.id));
+  for (const child of [...old.children]) if (child.id && !staying.has(child.id)) child.remove();
+  let place = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const match = child.id ? [...old.children].find((each) => each.id === child.id) : place;
+    if (!match || match.id !== child.id) {
+      old.insertBefore(child, place);
+      continue;
+    }
+    while (place !== match) place = dropped(place);
+    place = match.nextSibling;
+    patch(match, child);
+  }
+  while (place) place = dropped(place);
+}
+
+function dropped(node) {
+  const next = node.nextSibling;
+  node.remove();
+  return next;
+}
+
+async function refresh() {
+  const response = await fetch(document.body.dataset.source, {
+    headers: { "Handrail-Live": "1" },
+    redirect: "error",
+    signal: AbortSignal.timeout(30_000),
+  });
+  if (!response.ok) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  document.title = page.title;
+  const stale = page.querySelector("[data-stale]");
+  if (stale) document.querySelector("[data-decides]")?.setAttribute("disabled", "");
+  for (const part of document.querySelectorAll("[data-live]")) {
+    const fresh = page.getElementById(part.id);
+    if (fresh && !inUse(part)) patch(part, fresh);
+  }
+}
+
+async function keepFresh() {
+  const offline = document.getElementById("offline");
+  offline.querySelector("a").href = document.body.dataset.source;
+  for (let failures = 0; ; ) {
+    await new Promise((resolve) => setTimeout(resolve, Number(document.body.dataset.every)));
+    if (document.hidden) continue;
+    failures = await refresh().then(() => 0, () => failures + 1);
+    offline.hidden = failures < 2;
+  }
+}
+
+if (document.body.dataset.source) keepFresh();

@@ -1,0 +1,140 @@
+"""A run's events in time. Days of waiting must not squeeze seconds of work out of sight."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Literal
+
+from handrail.engine import events as ev
+from handrail.evidence.timeline import sentence
+from handrail.receipts import Moment, Receipt
+from handrail.text import one_line
+from handrail.units import format_duration
+
+Doing = Literal["model", "tools", "people", "idle"]
+
+_MOST_ENTRIES = 200
+_LINE_CHARS = 300
+_NOTABLE_SECONDS = 5
+_WAIT_SHARE = 0.15
+"""The longest that one wait is drawn, as a share of all the work."""
+_WORDS: dict[Doing, str] = {
+    "model": "in the model",
+    "tools": "in tools and the engine",
+    "people": "waiting for a person",
+    "idle": "idle",
+}
+_WAITS = ("people", "idle")
+_AFTER: dict[str, Doing] = {
+    ev.ModelCalled.KIND: "model",
+    ev.ModelAccepted.KIND: "model",
+    ev.Requested.KIND: "people",
+    **{
+        kind.KIND: "idle"
+        for kind in (ev.Started, ev.Delayed, ev.CallWaiting, ev.ModelFailed, ev.Finished)
+    },
+}
+_TROUBLE = {kind.KIND for kind in (ev.ModelFailed, ev.OutcomeUnknown, ev.WorkerLost, ev.Expired)}
+
+
+@dataclass(frozen=True)
+class Span:
+    doing: Doing
+    start: float
+    share: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    seq: int
+    at: datetime
+    kind: str
+    text: str
+    tone: str
+    pause: str
+    """The wait that followed it, if that was long."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    spans: list[Span]
+    totals: dict[Doing, str]
+    entries: list[Entry]
+    left_out: int
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(self.totals.values())
+
+
+def timeline_of(receipt: Receipt) -> Timeline:
+    moments = receipt.events
+    ends = [moment.at for moment in moments[1:]]
+    ends.append(moments[-1].at if receipt.run.ended else datetime.now(UTC))
+    seconds = [max((end - m.at).total_seconds(), 0) for m, end in zip(moments, ends, strict=True)]
+    stretches = list(zip(_doings(receipt), seconds, strict=True))
+    totals = {name: sum(took for doing, took in stretches if doing == name) for name in _WORDS}
+    latest = list(zip(moments, stretches, strict=True))[-_MOST_ENTRIES:]
+    return Timeline(
+        spans=spans_of(stretches),
+        totals={doing: _words(doing, took) for doing, took in totals.items() if took >= 0.05},
+        entries=[_entry(moment, *stretch, erased=receipt.erased) for moment, stretch in latest],
+        left_out=len(moments) - len(latest),
+    )
+
+
+def _doings(receipt: Receipt) -> list[Doing]:
+    """What the run did after each event. Some commands leave it as it was."""
+    last_word = {each.request: each.at for each in receipt.decisions}
+    still_open = {request.id for request in receipt.run.requests}
+    doings: list[Doing] = []
+    for moment in receipt.events:
+        if moment.kind == ev.Decided.KIND:
+            request = moment.data.get("request", "")
+            unchanged = request in still_open or moment.at < last_word.get(request, moment.at)
+        else:
+            unchanged = moment.kind in (
+                ev.CommandRefused.KIND,
+                ev.Steered.KIND,
+                ev.PauseRequested.KIND,
+            )
+        doings.append(doings[-1] if unchanged else _AFTER.get(moment.kind, "tools"))
+    return doings
+
+
+def spans_of(stretches: list[tuple[Doing, float]]) -> list[Span]:
+    merged = [
+        (doing, sum(took for _, took in same))
+        for doing, same in groupby(stretches, key=lambda stretch: stretch[0])
+    ]
+    longest = sum(took for doing, took in merged if doing not in _WAITS) * _WAIT_SHARE or 1
+    drawn = [min(took, longest) if doing in _WAITS else took for doing, took in merged]
+    spans, start, whole = [], 0.0, sum(drawn) or 1
+    for (doing, took), length in zip(merged, drawn, strict=True):
+        spans.append(Span(doing, start, length / whole, _words(doing, took)))
+        start += length / whole
+    return spans
+
+
+def _entry(moment: Moment, doing: Doing, took: float, *, erased: bool) -> Entry:
+    return Entry(
+        seq=moment.seq,
+        at=moment.at,
+        kind=moment.kind.replace("_", " ").capitalize(),
+        text="" if erased else one_line(sentence(moment.event()), _LINE_CHARS),
+        tone=_tone(moment, doing),
+        pause=_words(doing, took) if doing in _WAITS and took >= _NOTABLE_SECONDS else "",
+    )
+
+
+def _tone(moment: Moment, doing: Doing) -> str:
+    if moment.kind in _TROUBLE or moment.data.get("outcome", "ok") not in ev.GOOD_OUTCOMES:
+        return "bad"
+    if "actor" in moment.data:
+        return "people"
+    return "model" if moment.kind == ev.ModelReplied.KIND else moment.data.get("status", doing)
+
+
+def _words(doing: Doing, seconds: float) -> str:
+    return f"{format_duration(seconds)} {_WORDS[doing]}"

@@ -1,0 +1,128 @@
+"""A request from someone who has signed in."""
+
+import hmac
+from collections.abc import Mapping
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import RedirectResponse
+
+from handrail.engine.views import Run
+from handrail.errors import (
+    Forbidden,
+    HandrailError,
+    NotFound,
+    Refused,
+    Unauthenticated,
+    Unavailable,
+)
+from handrail.gateway.access import Gateway
+from handrail.gateway.console import passes
+from handrail.gateway.console.rendering import SAFETY, render
+from handrail.gateway.identity import Principal, Scope
+from handrail.receipts import Receipt, receipt_of
+from handrail.records import gather
+from handrail.results import Verdict
+
+Typed = Mapping[str, str]
+"""A form, as it was posted."""
+
+_STATUSES = {Unauthenticated: 401, Forbidden: 403, NotFound: 404, Refused: 409, Unavailable: 503}
+
+
+class SignedOut(Exception):
+    """The request has no session that still holds."""
+
+
+class Visit:
+    def __init__(self, request: Request, session: passes.Claims) -> None:
+        gateway: Gateway = request.app.state.gateway
+        principal = Principal(
+            session["sub"], frozenset(session["tenants"]), frozenset(session["scopes"])
+        )
+        self.request = request
+        self.session = session
+        self.cookies = passes.Cookies(request)
+        self.access = gateway.access(principal, channel="console")
+        self.config = gateway.config
+        self.store = gateway.client.store
+        self.name = principal.name
+        self.csrf: str = session["csrf"]
+        self.tenants = [name for name in self.config.tenants if principal.may("read", name)]
+
+    def may(self, run: Run, *scopes: Scope) -> bool:
+        return all(self.access.principal.may(scope, run.tenant) for scope in scopes)
+
+    async def stored_receipt(self, run: Run) -> Receipt:
+        """It leaves Temporal alone, as live pages ask for it again and again."""
+        return receipt_of(await gather(None, self.store, run.id))
+
+    async def form(self) -> Typed:
+        typed = await posted(self.request)
+        if not hmac.compare_digest(typed.get("csrf", "").encode(), self.csrf.encode()):
+            raise Forbidden("That form is not from this sign-in. Reload its page and try again.")
+        return typed
+
+    def page(
+        self, template: str, error: HandrailError | None = None, *, every: int = 2, **values: Any
+    ) -> Response:
+        """It updates itself `every` so many seconds, or with 0 not at all."""
+        url = self.request.url
+        notice = None if "handrail-live" in self.request.headers else self.cookies.get("notice")
+        response = render(
+            template,
+            status_of(error) if error else 200,
+            visit=self,
+            notice=notice,
+            refusal=error and str(error),
+            action=url.path,
+            live=every and f"{url.path}?{url.query}".rstrip("?"),
+            every_ms=every * 1000,
+            **values,
+        )
+        if notice:
+            self.cookies.drop(response, "notice")
+        return response
+
+    def report(self, verdict: Verdict, done: str, *, at: str, follow: bool = False) -> Response:
+        """Go on to the page `at`, which says what came of a command."""
+        accepted = verdict.status == "accepted"
+        response = RedirectResponse(at, 303, SAFETY)
+        notice = {
+            "text": done if accepted else verdict.text[:1].upper() + verdict.text[1:400],
+            "tone": "good" if accepted else "warn",
+            "run": verdict.run.id if follow else None,
+        }
+        self.cookies.put(response, "notice", notice)
+        return response
+
+
+async def _visit(request: Request) -> Visit:
+    session = passes.Cookies(request).get("session")
+    if not session or await request.app.state.gateway.client.store.read(passes.is_spent, session):
+        raise SignedOut
+    request.state.visit = visit = Visit(request, session)
+    return visit
+
+
+SignedIn = Annotated[Visit, Depends(_visit)]
+
+
+async def posted(request: Request) -> Typed:
+    """The request's form, unless another site posted it."""
+    origin, own = request.headers.get("origin", "").lower(), urlsplit(passes.public_url(request))
+    if origin not in (
+        f"{own.scheme}://{own.netloc}".lower(),
+        f"{request.url.scheme}://{request.url.netloc}",
+    ):
+        raise Forbidden(
+            "That form was posted from another site. "
+            "If the console is behind a proxy, set gateway.public_url to its address."
+        )
+    async with request.form(max_files=0) as form:
+        return {name: str(value).replace("\r\n", "\n") for name, value in form.items()}
+
+
+def status_of(error: HandrailError) -> int:
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
