@@ -71,20 +71,22 @@ def receipt(
             raise ConfigError("--output and --bundle name the same file. Give each its own.")
         implied = _SUFFIXES.get(output.suffix.lower()) if output else None
         chosen = Format.JSON if as_json else format or implied or Format.TEXT
-        record = await client.record(run)
-        if bundle:
+        if not bundle:
+            found = await client.receipt(run)
+        else:
             from handrail.evidence.bundles import write_bundle
             from handrail.evidence.signing import public_key_of, signing_key
 
+            found = receipt_of(record := await client.record(run))
             write_bundle(record, key := signing_key(client.config), bundle)
             note(f"Wrote {bundle}, signed by {public_key_of(key)}")
         if output:
-            write_file(output, views.rendered(receipt_of(record), chosen).encode())
+            write_file(output, views.rendered(found, chosen).encode())
             note(f"Wrote {output}")
         elif chosen == Format.TEXT:
-            print_receipt(receipt_of(record))
+            print_receipt(found)
         else:
-            sys.stdout.buffer.write(views.rendered(receipt_of(record), chosen).encode())
+            sys.stdout.buffer.write(views.rendered(found, chosen).encode())
             sys.stdout.buffer.flush()
 
     with_client(work, as_json=as_json or format == Format.JSON)

@@ -10,6 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from handrail.cli.plumbing import err, json_text, line, note
+from handrail.cli.reaching import steady
 from handrail.cli.run_view import describe_field, print_request
 from handrail.client import Client
 from handrail.engine.events import Change
@@ -17,8 +18,7 @@ from handrail.engine.forms import read_answer
 from handrail.engine.views import OpenRequest, Run
 from handrail.errors import InvalidArguments, Refused
 from handrail.results import Verdict
-from handrail.text import from_json
-from handrail.workers.embedded import steady
+from handrail.text import from_json, one_line
 
 Decision = Callable[[], Awaitable[Verdict]]
 
@@ -52,7 +52,7 @@ async def ask(client: Client, run: Run) -> bool:
             return True
         try:
             decision = asking.result()
-            async with steady(client.config):
+            async with steady(client):
                 verdict = await decision()
         except EOFError:
             return False
@@ -93,7 +93,7 @@ async def _patch(change: Change) -> dict[str, Any]:
     patch = {}
     for name, old in change.arguments.items():
         label = Text.assemble(line(f"{change.tool}.{name}", "bold"), " ")
-        label += line(f"[{json_text(old)}]", "dim", 40)
+        label += Text(f"[{one_line(json_text(old), 32)}]", "dim")
         while typed := await _read(label):
             try:
                 patch[name] = typed if isinstance(old, str) else from_json(typed)

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager, redirect_stdout
 from handrail.cli.asking import ask, has_terminal
 from handrail.cli.following import follow
 from handrail.cli.plumbing import Exit, err, note, print_json, print_result
+from handrail.cli.reaching import is_provided, is_remote, steady
 from handrail.cli.run_view import exit_code, print_next, print_outcome
 from handrail.client import Client
 from handrail.connection import uses_embedded_stack
@@ -16,12 +17,15 @@ from handrail.engine.views import Run
 from handrail.results import Update
 from handrail.stuck import workers_polling
 from handrail.text import printable
-from handrail.workers.embedded import is_provided, steady, temporary_stack
+from handrail.workers.embedded import temporary_stack
 
 
 @asynccontextmanager
 async def stack_at_hand(client: Client, *, worker: bool = True) -> AsyncIterator[None]:
     """Print results after the block: within it, stdout is stderr, as the app's code may print."""
+    if is_remote(client):
+        yield
+        return
     app = (lambda: client.app) if worker else None
     with redirect_stdout(sys.stderr), _logging_to_file(client):
         async with temporary_stack(client.config, app, report=note):
@@ -31,7 +35,7 @@ async def stack_at_hand(client: Client, *, worker: bool = True) -> AsyncIterator
 @asynccontextmanager
 async def server_at_hand(client: Client) -> AsyncIterator[None]:
     """For a few calls to Temporal that need no worker."""
-    async with stack_at_hand(client, worker=False), steady(client.config):
+    async with stack_at_hand(client, worker=False), steady(client):
         yield
 
 
@@ -66,7 +70,7 @@ async def launch(
     run = None
     try:
         async with stack_at_hand(client, worker=not detach):
-            async with steady(client.config):
+            async with steady(client):
                 run = await start()
                 if detach and not run.ended:
                     await warn_if_no_worker(client)
@@ -84,16 +88,18 @@ async def launch(
 
 
 async def warn_if_no_worker(client: Client) -> None:
+    if is_remote(client):
+        return
     async with client.temporal() as temporal:
-        if is_provided(client.config) and await workers_polling(temporal, client.config.task_queue):
+        if is_provided(client) and await workers_polling(temporal, client.config.task_queue):
             return
-    starter = "worker" if is_provided(client.config) else "dev"
+    starter = "worker" if is_provided(client) else "dev"
     note(f"No worker is up, so nothing moves until you start one: `handrail {starter}`.", "yellow")
 
 
 async def print_handle(client: Client, run: Run, *, as_json: bool) -> None:
     run = await client.show(run.id)
-    then = "goes on" if is_provided(client.config) else "goes on when a stack is next up"
+    then = "goes on" if is_provided(client) else "goes on when a stack is next up"
     note(f"\nDetached. The run {f'has {run.status}' if run.ended else then}.", "")
     print_next(err, run)
     if as_json:

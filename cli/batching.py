@@ -9,10 +9,10 @@ from handrail.cli.attending import stack_at_hand, warn_if_no_worker
 from handrail.cli.layout import count
 from handrail.cli.list_views import print_runs
 from handrail.cli.plumbing import Exit, err, note, print_result
+from handrail.cli.reaching import steady
 from handrail.cli.run_view import exit_code
 from handrail.client import Client
 from handrail.engine.views import Run
-from handrail.workers.embedded import steady
 
 _WORST_FIRST = (Exit.FAILED, Exit.WAITING, Exit.CANCELLED)
 
@@ -24,7 +24,7 @@ async def launch_all(
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     async with stack_at_hand(client, worker=not detach):
         with Progress(*columns, console=err, disable=not err.is_interactive) as bars:
-            async with steady(client.config):
+            async with steady(client):
                 started = bars.add_task("started", total=total)
                 async for run in starts:
                     runs.append(run)

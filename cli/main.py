@@ -7,11 +7,21 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from handrail.cli import afterwards, control, decide, doctor, evaluating, look, set_up, start
+from handrail.cli import (
+    afterwards,
+    control,
+    decide,
+    doctor,
+    evaluating,
+    gateway,
+    look,
+    set_up,
+    start,
+)
 from handrail.cli.plumbing import Exit, print_json
 
 _PANELS = {
-    "Set up": (set_up, doctor),
+    "Set up": (set_up, gateway, doctor),
     "Start": (start,),
     "Look": (look,),
     "Decide": (decide,),

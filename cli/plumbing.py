@@ -25,6 +25,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from handrail.cli.reaching import client_for, is_remote
 from handrail.errors import HandrailError, Refused
 from handrail.text import one_line, printable
 
@@ -109,13 +110,11 @@ def with_client(
     by: str | None = None,
     store_only: bool = False,
 ) -> NoReturn:
-    """`execute`, with a client of the nearest project. `store_only` spares importing Temporal."""
+    """`execute`, with a client of the project or gateway. `store_only` spares loading Temporal."""
 
     async def main() -> int | None:
-        from handrail.client import Client
-
-        async with Client(by=by, channel="cli") as client:
-            if not store_only:
+        async with client_for(by) as client:
+            if not store_only and not is_remote(client):
                 silence_temporal()
             return await work(client)
 

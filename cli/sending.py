@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from handrail.cli.layout import say, status
 from handrail.cli.plumbing import err, line, note, out, plain, print_result, with_client
+from handrail.cli.reaching import is_provided, steady
 from handrail.cli.run_view import print_next
 from handrail.errors import ConfigError
 from handrail.text import decode_file, from_json
@@ -23,10 +24,8 @@ def send(run: str, command: Command, *, done: str, by: str | None, as_json: bool
     """`done` is what is printed if the command is accepted."""
 
     async def work(client: "Client") -> None:
-        from handrail.workers.embedded import is_provided
-
         await client.show(run)  # A wrong id should not have to wait for a stack.
-        if is_provided(client.config):
+        if is_provided(client):
             verdict = await command(client)
         else:
             verdict = await _see_through(client, command, cancelled=done == "cancelled")
@@ -39,13 +38,12 @@ async def _see_through(client: "Client", command: Command, *, cancelled: bool) -
     """Nobody else will carry the run on from here, so stay until it next comes to rest."""
     from handrail.cli.attending import come_to_rest, stack_at_hand
     from handrail.client import Client
-    from handrail.workers.embedded import steady
 
     patient = Client(
         client.config, by=client.actor.name, channel="cli", patience=_OWN_WORKER_PATIENCE
     )
     async with patient, stack_at_hand(patient):
-        async with steady(patient.config):
+        async with steady(patient):
             verdict = await command(patient)
         if not verdict.run.ended and not verdict.run.requests:
             note("Staying until the run ends or needs a person. Ctrl-C loses nothing.")

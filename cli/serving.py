@@ -12,6 +12,7 @@ from handrail import search_attributes
 from handrail.cli.attending import LogFormat
 from handrail.cli.layout import say
 from handrail.cli.plumbing import line, note, out, silence_temporal
+from handrail.client import Client
 from handrail.config import Config
 from handrail.connection import uses_embedded_stack
 from handrail.errors import ConfigError
@@ -21,6 +22,8 @@ from handrail.workers.embedded import lasting_stack
 
 
 async def serve_stack(*, with_worker: bool) -> None:
+    from handrail.cli.console_links import embedded_gateway, link_to
+
     config = Config.load()
     if not uses_embedded_stack():
         raise ConfigError(
@@ -32,8 +35,12 @@ async def serve_stack(*, with_worker: bool) -> None:
         check_tenants(config, app)
     async with _until_stopped() as held:
         server = await held.enter_async_context(lasting_stack(config, app, report=note))
+        client = await held.enter_async_context(Client(config, app=app))
+        gateway = await held.enter_async_context(embedded_gateway(client))
         _ready(
             f"Temporal UI at {server.ui_url}",
+            console=link_to(gateway),
+            api=f"{gateway.url}/v1",
             waiting=waiting_runs_url(server.ui_url),
             temporal=server.address,
             agents=", ".join(app.agents) if app else "none, until `handrail worker` runs",
@@ -57,13 +64,35 @@ async def serve_worker() -> None:
         await asyncio.Event().wait()
 
 
+async def serve_gateway(host: str | None, port: int | None) -> None:
+    from handrail.gateway.limiting import access_log
+    from handrail.gateway.server import running_gateway
+
+    config = Config.load()
+    check_tenants(config, app := load_app(config))
+    access_log.setLevel(logging.INFO)
+    async with _until_stopped("Stopping. Open runs go on.") as held:
+        client = await held.enter_async_context(Client(config, app=app))
+        serving = await held.enter_async_context(running_gateway(client, host=host, port=port))
+        ways = [config.gateway.issuer, config.gateway.builtin_tokens and "`handrail token`"]
+        _ready(
+            f"gateway at {serving.url}",
+            openapi=f"{config.gateway.public_url or serving.url}/openapi.json",
+            tokens=f"from {' or '.join(way for way in ways if way)}",
+            agents=", ".join(app.agents),
+        )
+        await asyncio.Event().wait()
+
+
 def waiting_runs_url(ui_url: str) -> str:
     query = urlencode({"query": f'{search_attributes.STATUS.name}="waiting_human"'})
     return f"{ui_url}/namespaces/default/workflows?{query}"
 
 
 @asynccontextmanager
-async def _until_stopped() -> AsyncIterator[AsyncExitStack]:
+async def _until_stopped(
+    farewell: str = "Stopping. Writes under way finish first, and open runs are kept.",
+) -> AsyncIterator[AsyncExitStack]:
     """A signal is how these commands are meant to end, so it is no failure."""
     silence_temporal()
     handler = logging.StreamHandler()
@@ -73,12 +102,12 @@ async def _until_stopped() -> AsyncIterator[AsyncExitStack]:
         try:
             yield held
         except asyncio.CancelledError:
-            note("Stopping. Writes under way finish first, and open runs are kept.")
+            note(farewell)
     note("Stopped.")
 
 
 def _ready(headline: str, **facts: str) -> None:
     # No style on the first word: scripts look for it at the very start of a line.
     rows = [Text.assemble("ready     ", line(headline, "bold"))]
-    rows += [Text.assemble((f"{name:10}", "dim"), line(f, width=400)) for name, f in facts.items()]
+    rows += [Text.assemble((f"{name:10}", "dim"), line(f, width=2000)) for name, f in facts.items()]
     say(out, Text("\n").join(rows))

@@ -78,7 +78,7 @@ def init(
 def dev(
     worker: Annotated[bool, typer.Option(help="Without it, the server runs alone.")] = True,
 ) -> None:
-    """Run Temporal, its UI and a worker for this project, on loopback."""
+    """Run Temporal, its UI, a worker and the console for this project, on loopback."""
 
     async def main() -> None:
         from handrail.cli.serving import serve_stack

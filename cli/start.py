@@ -9,6 +9,7 @@ import typer
 
 from handrail.cli.list_views import print_schedules
 from handrail.cli.plumbing import AsJson, By, examples, out, plain, print_result, with_client
+from handrail.cli.reaching import is_remote
 from handrail.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ def _check(
     client: "Client", agent: str, goal: str, tenant: str | None, autonomy: Level | None
 ) -> None:
     """A mistake should not have to wait for a stack."""
+    if is_remote(client):
+        return
     with redirect_stdout(sys.stderr):  # This imports the app, which may print.
         client.pin(agent, goal, tenant=tenant, autonomy=autonomy)
 

@@ -1,15 +1,20 @@
 """The one place that decides what a principal may see and do. Every channel goes through it."""
 
+import copy
+import hmac
 from collections.abc import Mapping
 from typing import Any
 
+from sqlalchemy import Connection
+
 from handrail.client import Client, Runs
+from handrail.engine import events as ev
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, Forbidden, NotFound
 from handrail.evidence.signing import signing_key
 from handrail.gateway.identity import EVERY_TENANT, Principal, Scope, Verifier
 from handrail.results import ScheduleInfo, Stuck, Verdict
-from handrail.store import runs
+from handrail.store import journal, runs
 from handrail.text import one_line
 
 
@@ -40,6 +45,24 @@ class Gateway:
         return Access(
             principal, self.client.verified_as(principal.name, channel=channel, key=self.key)
         )
+
+    async def callback(self, handle: str, value: Any) -> Verdict:
+        """The handle is checked here, so that a stranger leaves no mark on a run."""
+        if not await self.client.store.read(_was_issued, handle):
+            raise NotFound("No such callback is open.")
+        outsider = copy.copy(self.client)
+        outsider.actor = ev.Actor(name="callback", channel="rest")
+        return await outsider.callback(handle, value)
+
+
+def _was_issued(db: Connection, handle: str) -> bool:
+    entries = (link.entry for link in journal.every_link(db, handle.rpartition(".")[0]).values())
+    issued = (entry.event() for entry in entries if entry.kind == ev.CallbackIssued.KIND)
+    return any(
+        isinstance(each, ev.CallbackIssued)
+        and hmac.compare_digest(each.handle.encode(), handle.encode())
+        for each in issued
+    )
 
 
 class Access:
@@ -73,7 +96,7 @@ class Access:
             return found
         raise Forbidden(f"That takes the scope {scope!r}, which {principal.name} does not have.")
 
-    def _starting_in(self, tenant: str | None) -> str:
+    def starting_in(self, tenant: str | None) -> str:
         if tenant is None:
             own = self.tenants("start") or []
             tenant = own[0] if len(own) == 1 else "default"
@@ -115,7 +138,7 @@ class Access:
     async def start(
         self, agent: str, goal: str, *, tenant: str | None = None, **options: Any
     ) -> Run:
-        return await self.client.run(agent, goal, tenant=self._starting_in(tenant), **options)
+        return await self.client.run(agent, goal, tenant=self.starting_in(tenant), **options)
 
     async def fork(self, run_id: str, **options: Any) -> Run:
         return await self.client.fork((await self.show(run_id, "read", "start")).id, **options)
@@ -126,7 +149,7 @@ class Access:
     # Schedules
 
     async def schedule(self, *, tenant: str | None = None, **order: Any) -> ScheduleInfo:
-        return await self.client.schedule(tenant=self._starting_in(tenant), **order)
+        return await self.client.schedule(tenant=self.starting_in(tenant), **order)
 
     async def schedules(self) -> list[ScheduleInfo]:
         self.tenants("read")

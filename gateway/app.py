@@ -1,17 +1,34 @@
 """The gateway as one ASGI application. It keeps no state, so any replica answers any request."""
 
-from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import version
 
 from fastapi import FastAPI
 
 from handrail.client import Client
+from handrail.gateway import console, problems
 from handrail.gateway.access import Gateway
+from handrail.gateway.limiting import Doorway, RateLimiter
+from handrail.gateway.responses import routes as responses
+from handrail.gateway.rest import commands, looking, public, starting
 
 
 def create_app(client: Client) -> FastAPI:
-    app = FastAPI(title="Handrail", docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Handrail",
+        summary="Job control for LLM agents, on Temporal.",
+        version=version("handrail"),
+        docs_url=None,  # These pages load their scripts from a CDN.
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
     app.state.gateway = gateway = Gateway(client)
-    if find_spec("handrail.gateway.console"):
-        import_module("handrail.gateway.console").install(app, gateway)
+    app.state.limiter = limiter = RateLimiter(gateway.settings.requests_per_minute)
+    app.add_middleware(Doorway, limiter=limiter, max_body_bytes=gateway.settings.max_body_bytes)
+    problems.install(app)
+    for part in (starting, looking, commands, responses):
+        app.include_router(part.router)
+    app.include_router(public.callbacks)
+    app.include_router(public.probes)
+    console.install(app, gateway)
     return app

@@ -21,7 +21,7 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)
 EVERY_TENANT = "*"
 ISSUER = "handrail"
 # The same key signs seals, bundles and cookies. Only an access token has this type.
-TOKEN_TYPE = "handrail-access+jwt"  # noqa: S105
+TOKEN_TYPE = "handrail-access+jwt"
 
 _CLOCK_SKEW_SECONDS = 10
 

@@ -156,6 +156,7 @@ class Client:
         message: str | None = None,
         model: str | None = None,
         autonomy: Autonomy = "draft",
+        idempotency_key: str | None = None,
     ) -> Run:
         """A new run of today's agent that remembers the first `step` steps of another."""
         from handrail.branching import inheritance
@@ -170,7 +171,9 @@ class Client:
             start = start.model_copy(
                 update={"agent": start.agent.model_copy(update={"model": model})}
             )
-        return await self._launch(start.model_copy(update={"origin": origin}), texts=texts)
+        start = start.model_copy(update={"origin": origin})
+        request = digest(source.id, str(step), message, model, autonomy)
+        return await self._launch(start, idempotency_key, request, texts)
 
     async def promote(self, run: str) -> Run:
         """Put a draft's proposals up for approval, as a production run that asks no model."""
@@ -216,9 +219,10 @@ class Client:
             )
 
         def store_row(db: Connection) -> str:
-            for text in texts:
-                blobs.put(db, start.run_id, text)
-            return enrol(db, self.config, start, key=key, digest=request)
+            stored = enrol(db, self.config, start, key=key, digest=request)
+            for text in texts if stored == start.run_id else ():
+                blobs.put(db, stored, text)
+            return stored
 
         run_id = None
         try:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import httpx
 from fastapi import FastAPI
 
+from handrail import App, Budget, waiting
 from handrail.evals.stack import PATIENCE_SECONDS, Stack
 from handrail.gateway.access import Gateway
 from handrail.gateway.identity import SCOPES, issue_token
 from handrail.gateway.server import running_gateway
+from support.shop import Shop, agent
 
 
 @dataclass
@@ -30,6 +32,11 @@ class Served:
 
     def headers(self, *args, **kwargs) -> dict[str, str]:
         return bearer(self.token(*args, **kwargs))
+
+
+def desk(shop: Shop) -> App:
+    thrifty = shop.agent(name="thrifty", budget=Budget(steps=1, on_limit="ask"))
+    return App(agent(*shop.tools, *waiting.callbacks()), thrifty)
 
 
 def bearer(token: str) -> dict[str, str]:

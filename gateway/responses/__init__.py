@@ -1,0 +1,1 @@
+"""Agents behind the background mode of OpenAI's Responses API."""

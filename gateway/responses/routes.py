@@ -1,0 +1,130 @@
+"""Create, poll, stream and cancel. Each takes `read`, beside the scope of what it does."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import Query, Response
+from fastapi.responses import JSONResponse
+
+from handrail.errors import ConfigError, NotFound, Refused
+from handrail.gateway import streams
+from handrail.gateway.access import Access
+from handrail.gateway.responses.inputs import Create, Metadata
+from handrail.gateway.responses.stretch import Stretch, missing, position
+from handrail.gateway.rest.bodies import IdempotencyKey
+from handrail.gateway.routing import OpenAICaller, guarded_router
+
+router = guarded_router("OpenAI Responses")
+
+_FOREGROUND_SECONDS = 540  # OpenAI's clients give up after 600, and would then start another run.
+_CANCEL_SECONDS = 20
+_EITHER: dict[int | str, dict[str, Any]] = {200: {"content": {streams.MEDIA_TYPE: {}}}}
+
+
+@router.post("/responses", responses=_EITHER)
+async def create_response(
+    caller: OpenAICaller, body: Create, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Start a run or, with `previous_response_id`, decide what that response asked."""
+    body.check()
+    if body.previous_response_id is None:
+        options = body.metadata or Metadata()
+        caller.require(tenant := caller.starting_in(options.tenant), "read")
+        run = await caller.start(
+            body.model,
+            body.text(),
+            tenant=tenant,
+            autonomy=options.autonomy,
+            idempotency_key=idempotency_key,
+        )
+        stretch = await _read(caller, Stretch(run, 0))
+    else:
+        stretch = await _go_on(caller, await _find(caller, body.previous_response_id), body)
+    if body.stream:
+        return _stream(caller, stretch, after=-1)
+    if not body.background:
+        await _wait(caller, stretch, _FOREGROUND_SECONDS)
+    return JSONResponse(stretch.snapshot())
+
+
+@router.get("/responses/{response}", responses=_EITHER)
+async def retrieve_response(
+    caller: OpenAICaller,
+    response: str,
+    stream: bool = False,
+    starting_after: Annotated[int, Query(ge=-1, le=2**31)] = -1,
+) -> Response:
+    """The response as it stands, or its stream from any point."""
+    stretch = await _find(caller, response)
+    if stream:
+        return _stream(caller, stretch, after=starting_after)
+    return JSONResponse(stretch.snapshot())
+
+
+@router.post("/responses/{response}/cancel")
+async def cancel_response(caller: OpenAICaller, response: str) -> Response:
+    """Cancel the run, if this response is under way or what it asked is still open."""
+    stretch = await _find(caller, response)
+    caller.require(stretch.run.tenant, "start")
+    is_asking = stretch.request and any(r.id == stretch.request.id for r in stretch.run.requests)
+    if is_asking or not stretch.is_over:
+        with suppress(Refused):  # It has just ended, and the reply says how.
+            await caller.command(stretch.run.id, "cancel")
+        await _wait(caller, stretch, _CANCEL_SECONDS)
+    return JSONResponse(stretch.snapshot())
+
+
+async def _go_on(caller: Access, previous: Stretch, body: Create) -> Stretch:
+    run, request = previous.run, previous.request
+    if request is None:
+        raise Refused(f"That response is {previous.status} and asks nothing, so none can follow.")
+    if body.model != run.agent:
+        raise ConfigError(f"That response is by {run.agent!r}. Give the same `model`.")
+    verb, fields = body.decision(request)
+    await caller.command(run.id, verb, request=request.id, **fields)
+    return await _read(caller, Stretch(run, previous.seen))
+
+
+async def _find(caller: Access, response_id: str) -> Stretch:
+    run_id, after = position(response_id)
+    try:
+        run = await caller.show(run_id)
+    except NotFound:
+        raise missing(response_id) from None
+    if not (stretch := await _read(caller, Stretch(run, after))).events:
+        raise missing(response_id)
+    return stretch
+
+
+async def _read(caller: Access, stretch: Stretch) -> Stretch:
+    stretch.take((await anext(caller.client.watch(stretch.run.id))).events)
+    return stretch
+
+
+async def _growing(caller: Access, stretch: Stretch) -> AsyncIterator[None]:
+    """Yields now and after each change, until the response is over."""
+    yield
+    updates = caller.client.watch(stretch.run.id, after=stretch.seen)
+    while not stretch.is_over and (update := await anext(updates, None)):
+        stretch.take(update.events)
+        yield
+
+
+async def _wait(caller: Access, stretch: Stretch, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            async for _ in _growing(caller, stretch):
+                pass
+
+
+def _stream(caller: Access, stretch: Stretch, *, after: int) -> Response:
+    async def frames() -> AsyncIterator[str]:
+        sent = after
+        async for _ in _growing(caller, stretch):
+            for event in stretch.events[sent + 1 :]:
+                sent = event["sequence_number"]
+                yield streams.frame(event["type"], event, id=sent)
+
+    return streams.event_stream(frames(), caller.principal)

@@ -1,0 +1,1 @@
+"""Every job verb, under /v1."""

@@ -1,0 +1,90 @@
+"""What the routes take and give. Fields are named as the arguments of `Client` are."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Header
+from pydantic import BaseModel, ConfigDict, Field
+
+from handrail.engine.terms import Autonomy
+from handrail.engine.views import Run
+
+IdempotencyKey = Annotated[
+    str | None, Header(description="Within a tenant, the same key gives the same run.")
+]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Start(Body):
+    agent: str
+    goal: str
+    tenant: str | None = Field(None, description="By default the token's only one, or `default`.")
+    autonomy: Autonomy | None = None
+
+
+class Schedule(Start):
+    name: str
+    every: str | float | None = Field(None, examples=["1h"])
+    cron: str | None = Field(None, examples=["0 9 * * MON"])
+    timezone: str | None = None
+
+
+class Fork(Body):
+    step: int | None = None
+    message: str | None = None
+    model: str | None = None
+    autonomy: Autonomy = "draft"
+
+
+class Decision(Body):
+    request: str = Field(description="The id of one of the run's `requests`.")
+
+
+class Reject(Decision):
+    reason: str = ""
+
+
+class Approve(Reject):
+    edit: dict[str, Any] | None = Field(None, examples=[{"cents": 500}])
+
+
+class Answer(Decision):
+    value: Any
+
+
+class Resolve(Decision):
+    happened: bool
+    result: str = ""
+    retry: bool = True
+
+
+class Pause(Body):
+    reason: str = ""
+
+
+class Cancel(Pause):
+    undo: bool = False
+
+
+class Steer(Body):
+    message: str = ""
+    model: str | None = None
+    budget: dict[str, Any] | None = Field(None, examples=[{"steps": 40}])
+
+
+class Page(BaseModel):
+    runs: list[Run]
+    next_cursor: str | None
+
+
+class Me(BaseModel):
+    name: str
+    tenants: list[str]
+    scopes: list[str]
+
+
+class Delivery(BaseModel):
+    status: Literal["accepted", "unchanged", "queued"]
+    text: str

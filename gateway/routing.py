@@ -1,0 +1,82 @@
+"""Routes that know their caller before they read anything else."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+
+from handrail.errors import Unauthenticated
+from handrail.gateway.access import Access, Gateway
+from handrail.gateway.problems import DOCUMENTED
+from handrail.text import from_json
+
+_BEARER = HTTPBearer(bearerFormat="JWT", auto_error=False)
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return from_json((await self.body()).decode())
+        except ValueError as error:
+            raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+
+
+class OpenRoute(APIRoute):
+    async def admit(self, request: Request) -> None:
+        request.app.state.limiter.charge_address(request.scope)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def admit_and_handle(request: Request) -> Response:
+            await self.admit(request)
+            response = await handle(_StrictRequest(request.scope, request.receive))
+            response.headers["Cache-Control"] = "no-store"
+            response.headers["X-Content-Type-Options"] = "nosniff"
+            return response
+
+        return admit_and_handle
+
+
+class _GuardedRoute(OpenRoute):
+    async def admit(self, request: Request) -> None:
+        try:
+            if not (given := await _BEARER(request)):
+                raise Unauthenticated("Send `Authorization: Bearer TOKEN`. See `handrail token`.")
+            principal = await gateway_of(request).verifier.verify(given.credentials)
+        except Unauthenticated:
+            await super().admit(request)
+            raise
+        request.app.state.limiter.charge(f"person {principal.name}")
+        request.state.principal = principal
+
+
+def guarded_router(tag: str) -> APIRouter:
+    return APIRouter(
+        prefix="/v1",
+        tags=[tag],
+        route_class=_GuardedRoute,
+        dependencies=[Depends(_BEARER)],  # for the OpenAPI document
+        responses=DOCUMENTED,
+    )
+
+
+def gateway_of(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.gateway
+    return gateway
+
+
+async def _rest_access(request: Request) -> Access:
+    # The caller says which program it is. Who it is comes only from the token.
+    is_cli = request.headers.get("Handrail-Channel") == "cli"
+    return gateway_of(request).access(request.state.principal, channel="cli" if is_cli else "rest")
+
+
+async def _openai_access(request: Request) -> Access:
+    return gateway_of(request).access(request.state.principal, channel="openai")
+
+
+Caller = Annotated[Access, Depends(_rest_access)]
+OpenAICaller = Annotated[Access, Depends(_openai_access)]
