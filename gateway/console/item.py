@@ -74,7 +74,8 @@ async def _find(visit: Visit, run_id: str, request_id: str) -> Item:
             break
         before.append(event)
     # A reset or an erasure takes a request's event away, and a closed run's doubts have none.
-    if not (request or run.ended or any(isinstance(event, ev.WasReset) for event in before)):
+    untold = receipt.erased or any(isinstance(event, ev.WasReset) for event in before)
+    if not (request or untold or (run.ended and request_id.startswith("u"))):
         raise NotFound(f"Run {run.id} has no request {one_line(request_id, 40)!r}.")
     start = before[0] if before and isinstance(before[0], ev.Started) else None
     possible = offers.for_request(request, start) if request else []

@@ -1,0 +1,185 @@
+"""Each test leaves screenshots in its temporary folder."""
+
+import asyncio
+import re
+import shutil
+from importlib.resources import files
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from handrail.cli.demo.script import GOAL
+from handrail.gateway.console import sign_in_link
+
+pytestmark = pytest.mark.browser
+
+PATIENCE_MS = 60_000
+DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 375, "height": 740}
+AXE = (files("axe_playwright_python") / "axe.min.js").read_text(encoding="utf-8")
+SERIOUS = """async () => (await axe.run({resultTypes: ["violations"]})).violations
+    .filter((found) => ["serious", "critical"].includes(found.impact))
+    .map((found) => `${found.id}: ${found.nodes.map((node) => node.target).slice(0, 4)}`)"""
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser
+        await browser.close()
+
+
+@pytest.fixture
+async def page(browser, served, request):
+    """Signed in. It fails its test on any dialog, script error or breach of the CSP."""
+    scripts = getattr(request, "param", True)
+    page = await browser.new_page(
+        base_url=served.url, viewport=DESKTOP, java_script_enabled=scripts
+    )
+    page.set_default_timeout(PATIENCE_MS)
+    troubles = []
+    page.on("dialog", lambda dialog: troubles.append(dialog.message))
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on("console", lambda said: "Security Policy" in said.text and troubles.append(said.text))
+    await page.goto(sign_in_link(served.gateway, served.url, "ana"))
+    await press(page, "Sign in")
+    await expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
+    yield page
+    await page.close()
+    assert troubles == []
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).click()
+
+
+async def unfold(page, name):
+    await page.locator("summary", has_text=name).click()
+
+
+async def open_from_inbox(page, run, text):
+    await page.get_by_role("listitem").filter(has_text=run.id).get_by_text(text).click()
+
+
+async def reach_the_demos_approval(page, stack):
+    run = await stack.start(GOAL, agent="support")
+    await open_from_inbox(page, run, "When was order")
+    reported = re.search(r"\d{4}-\d\d-\d\d", await page.locator("h1").inner_text())[0]
+    await page.get_by_label("Delivered on").fill(reported)
+    await press(page, "Answer")
+    await open_from_inbox(page, run, "Approve refund, then reply")
+    return run
+
+
+async def test_the_demo_job_goes_from_inbox_to_receipt_with_an_edit(page, stack, tmp_path):
+    await reach_the_demos_approval(page, stack)
+    await expect(page.locator(".evidence")).to_contain_text("cracked")
+    await expect(page.locator("del")).to_have_text("-refunded_cents: 0")
+    await page.screenshot(path=tmp_path / "item.png")
+    await unfold(page, "Edit")
+    await page.get_by_label("cents").fill("-5")
+    await press(page, "Approve with these changes")
+    await expect(page.get_by_role("alert")).to_contain_text("The edit does not fit refund")
+    await expect(page.get_by_label("cents")).to_have_value("-5")
+    await page.screenshot(path=tmp_path / "refused.png", full_page=True)
+    await page.get_by_label("cents").fill("1234")
+    await press(page, "Approve with these changes")
+    await page.get_by_role("link", name="Follow the run").click()
+    await expect(page.locator("#now")).to_contain_text("Refunded 1234 cents.")
+    history = page.get_by_role("link", name="Open in Temporal")
+    await expect(history).to_have_attribute("href", re.compile(page.url.rpartition("/")[2]))
+    await page.screenshot(path=tmp_path / "run.png", full_page=True)
+    await page.get_by_role("link", name="Receipt").click()
+    await expect(page.get_by_role("region", name="Effects")).to_contain_text("cents=1234")
+    decisions = page.get_by_role("region", name="Decisions")
+    await expect(decisions).to_contain_text("ana (verified, via console)")
+
+
+async def test_the_demo_job_is_rejected_by_keyboard(page, stack):
+    run = await reach_the_demos_approval(page, stack)
+    await page.get_by_role("button", name="Approve", exact=True).focus()
+    for key in ("Tab", "Tab", "Enter", "Tab"):
+        await page.keyboard.press(key)
+    await page.keyboard.type("Ask for a photo first")
+    for key in ("Tab", "Enter"):
+        await page.keyboard.press(key)
+    await page.get_by_role("link", name="Follow the run").click()
+    await expect(page.locator("#now")).to_contain_text("Nothing was refunded or sent.")
+    await page.get_by_role("link", name="Receipt").click()
+    await expect(page.get_by_role("region", name="Decisions")).to_contain_text("a photo first")
+    assert (await stack.client.receipt(run.id)).effects == []
+
+
+@pytest.mark.parametrize("page", [False], indirect=True)
+async def test_it_works_without_scripts(page, waiting, stack):
+    run, _ = await waiting()
+    await page.reload()
+    await open_from_inbox(page, run, "Approve refund")
+    await unfold(page, "Edit")
+    await page.get_by_label("cents").fill("5")
+    await page.get_by_label("cents").press("Enter")
+    await expect(page.get_by_text("Approved with your changes.")).to_be_visible()
+    assert (await stack.finish(run)).calls[-1].result.endswith("refunded 5")
+
+
+async def test_updates_wipe_no_typing_and_swap_no_request(page, waiting, stack):
+    run, item = await waiting("Wire")
+    await page.goto(item)
+    await unfold(page, "Reject")
+    await page.locator("#offer-reject").get_by_label("Reason").fill("Half a thou")
+    async with stack.client_of("ben") as ben:
+        await ben.approve(run.id, item.rpartition("/")[2], edit={"cents": 5})
+    await expect(page.locator("#standing")).to_contain_text("It was edited by ben")
+    await expect(page.get_by_role("link", name="Open the run's new request")).to_be_visible()
+    await expect(page.get_by_role("button", name="Approve", exact=True)).to_be_disabled()
+    await expect(page.locator(".arguments dd")).to_have_text("900")
+    await expect(page.locator("#offer-reject").get_by_label("Reason")).to_have_value("Half a thou")
+
+    await page.goto(f"/console/runs/{run.id}")
+    await unfold(page, "Steer")
+    await page.get_by_label("Message").fill("Go slow")
+    await stack.client.cancel(run.id)
+    await expect(page.locator("#terms")).to_contain_text("Cancelled")
+    await expect(page.get_by_label("Message")).to_have_value("Go slow")
+    await expect(page.get_by_label("Message")).to_be_focused()
+    shown = await page.locator(".events li").evaluate_all("all => all.map((each) => each.id)")
+    assert shown == [f"event-{seq}" for seq in range(1, len(shown) + 1)]
+
+
+async def test_hostile_text_makes_no_element_even_when_it_arrives_live(
+    page, waiting, stack, hostile
+):
+    made = page.locator("main :is(script, img, strong, [href^=javascript], [onerror])")
+    run, _ = await waiting(f"Hostile {hostile}")
+    await expect(page.locator("#queue")).to_contain_text("<script>alert(1)</script>")
+    await expect(made).to_have_count(0)
+    await open_from_inbox(page, run, "Approve post")
+    for part in (".passage", ".evidence pre", "ins", "del", ".arguments"):
+        await expect(page.locator(part).first).to_contain_text("<img src=x onerror=alert(1)> **bo")
+    await expect(made).to_have_count(0)
+
+
+async def test_axe_finds_nothing_serious_and_a_phone_needs_no_sideways_scrolling(
+    page, waiting, tmp_path
+):
+    (run, approval), (_, question), (_, top_up), (_, doubt), (_, quorum) = await asyncio.gather(
+        waiting(), waiting("Ask"), waiting(agent="thrifty"), waiting("Charge"), waiting("Wire")
+    )
+    pages = {"approval": approval, "question": question, "top-up": top_up, "doubt": doubt}
+    pages |= {name: f"/console/{name}" for name in ("runs", "stuck", "overview", "sign-in", "none")}
+    pages |= {"quorum": quorum, "inbox": "/console/", "run": f"/console/runs/{run.id}"}
+    pages |= {"receipt": f"{pages['run']}/receipt"}
+    await page.add_init_script(AXE)
+    findings = []
+    for name, path in pages.items():
+        await page.goto(path)
+        await page.evaluate("document.querySelectorAll('details').forEach((d) => d.open = true)")
+        for theme, size in (("light", DESKTOP), ("dark", PHONE)):
+            await page.emulate_media(color_scheme=theme)
+            await page.set_viewport_size(size)
+            findings += [(name, theme, each) for each in await page.evaluate(SERIOUS)]
+            if await page.evaluate("document.documentElement.scrollWidth > innerWidth"):
+                findings.append((name, theme, "scrolls sideways"))
+            await page.screenshot(path=tmp_path / f"{name}-{theme}.png")
+    assert findings == []
