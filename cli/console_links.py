@@ -32,13 +32,15 @@ def link_to(serving: Serving) -> str:
     )
 
 
-async def fresh_link(config: Config, name: str) -> str:
+async def fresh_link(config: Config, name: str, *, scopes: list[str], tenants: list[str]) -> str:
     settings = config.gateway
     url = local_url(settings.host, settings.port)
     with suppress(OSError):
         url = _address_file(config).read_text()
     async with Client(config) as client:
-        return sign_in_link(Gateway(client), settings.public_url or url, name)
+        return sign_in_link(
+            Gateway(client), settings.public_url or url, name, scopes=scopes, tenants=tenants
+        )
 
 
 def _address_file(config: Config) -> Path:

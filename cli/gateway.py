@@ -51,7 +51,10 @@ def token(
         str | None, typer.Option(metavar="DURATION", help="How long it lasts. By default, 12h.")
     ] = None,
     link: Annotated[
-        bool, typer.Option("--link", help="Print a one-time link to the console, with every scope.")
+        bool,
+        typer.Option(
+            "--link", help="Print a one-time link to the console: by default, to all of it."
+        ),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -61,23 +64,24 @@ def token(
         from handrail.config import Config
         from handrail.errors import ConfigError, choices
         from handrail.evidence.signing import signing_key
-        from handrail.gateway.identity import issue_token
+        from handrail.gateway.identity import EVERY_TENANT, SCOPES, check_grant, issue_token
 
         config = Config.load()
+        if not tenant and not link and len(config.tenants) > 1:
+            raise ConfigError(f"Give --tenant. {choices('', config.tenants)}")
+        scopes = _listed(scope) or [*(SCOPES if link else ["read"])]
+        tenants = _listed(tenant) or [*([EVERY_TENANT] if link else config.tenants)]
         if link:
             from handrail.cli.console_links import fresh_link
 
-            if scope or tenant or ttl:
-                raise ConfigError("A link has every scope. Leave out --scope, --tenant and --ttl.")
-            made = {"link": await fresh_link(config, name)}
+            if ttl:
+                raise ConfigError("A link works once, and soon expires. Leave out --ttl.")
+            check_grant(config, name, scopes, tenants)
+            made = {"link": await fresh_link(config, name, scopes=scopes, tenants=tenants)}
         else:
-            if not tenant and len(config.tenants) > 1:
-                raise ConfigError(f"Give --tenant. {choices('', config.tenants)}")
-            scopes, tenants = _listed(scope) or ["read"], _listed(tenant) or list(config.tenants)
-            key, lasts = signing_key(config), ttl or "12h"
-            made = {
-                "token": issue_token(config, key, name, scopes=scopes, tenants=tenants, ttl=lasts)
-            }
+            key = signing_key(config)
+            text = issue_token(config, key, name, scopes=scopes, tenants=tenants, ttl=ttl or "12h")
+            made = {"token": text}
         print_result(made, lambda made: print(*made.values(), flush=True), as_json=as_json)
 
     execute(main, as_json=as_json)

@@ -50,18 +50,7 @@ def issue_token(
     tenants: Iterable[str],
     ttl: Duration = "12h",
 ) -> str:
-    scopes, tenants = list(scopes), list(tenants)
-    if not (name.strip() and name.isprintable() and len(name) <= limits.NAME_CHARS):
-        raise ConfigError(f"A name is 1 to {limits.NAME_CHARS} printable characters.")
-    if not config.gateway.builtin_tokens:
-        raise ConfigError("gateway.builtin_tokens is off. Get a token from your OIDC provider.")
-    for tenant in set(tenants) - {EVERY_TENANT}:
-        config.tenant(tenant)
-    for scope, narrowed, tenant in (each.partition(":") for each in scopes):
-        if scope not in SCOPES:
-            raise ConfigError(f"There is no scope {scope!r}. {choices(scope, SCOPES)}")
-        if narrowed and tenant not in (config.tenants if EVERY_TENANT in tenants else tenants):
-            raise ConfigError(f"The scope {scope}:{tenant} names none of the token's tenants.")
+    check_grant(config, name, scopes := list(scopes), tenants := list(tenants))
     now = int(time.time())
     claims = {
         "iss": ISSUER,
@@ -73,6 +62,20 @@ def issue_token(
         "tenants": tenants,
     }
     return jwt.encode(claims, key, "EdDSA", headers={"typ": TOKEN_TYPE})
+
+
+def check_grant(config: Config, name: str, scopes: list[str], tenants: list[str]) -> None:
+    if not (name.strip() and name.isprintable() and len(name) <= limits.NAME_CHARS):
+        raise ConfigError(f"A name is 1 to {limits.NAME_CHARS} printable characters.")
+    if not config.gateway.builtin_tokens:
+        raise ConfigError("gateway.builtin_tokens is off. Get a token from your OIDC provider.")
+    for tenant in set(tenants) - {EVERY_TENANT}:
+        config.tenant(tenant)
+    for scope, narrowed, tenant in (each.partition(":") for each in scopes):
+        if scope not in SCOPES:
+            raise ConfigError(f"There is no scope {scope!r}. {choices(scope, SCOPES)}")
+        if narrowed and tenant not in (config.tenants if EVERY_TENANT in tenants else tenants):
+            raise ConfigError(f"The scope {scope}:{tenant} names none of the token's tenants.")
 
 
 class Verifier:

@@ -32,6 +32,7 @@ _COLUMNS = (
 )
 _FIXED = ("id", "tenant", "agent", "goal")
 _VIEW = sa.select(*(runs.c[name] for name in _COLUMNS), runs.c.details)
+_NEWEST_FIRST = (runs.c.created_at.desc(), runs.c.id.desc())
 _UPDATE = runs.update().where(runs.c.id == sa.bindparam("run"))
 
 
@@ -154,9 +155,7 @@ def search(
     limit: int | None = None,
 ) -> list[Run]:
     """Newest first. `text` is looked for in ids, agents and goals."""
-    query = _VIEW.order_by(runs.c.created_at.desc(), runs.c.id.desc()).limit(limit)
-    if tenant is not None:
-        query = query.where(runs.c.tenant.in_(_names(tenant)))
+    query = _VIEW.order_by(*_NEWEST_FIRST).limit(limit)
     if text:
         searched = (runs.c.id, runs.c.agent, runs.c.goal)
         query = query.where(sa.or_(*(c.icontains(text, autoescape=True) for c in searched)))
@@ -173,7 +172,14 @@ def search(
         query = query.where(runs.c.created_at >= after)
     if before is not None:
         query = query.where(runs.c.created_at <= before)
-    return _views(db, query)
+    if tenant is None:
+        return _views(db, query)
+    # One by one, each tenant's page comes off an index. Together, all their runs would be sorted.
+    keys = query.with_only_columns(runs.c.created_at, runs.c.id)
+    pages = (db.execute(keys.where(runs.c.tenant == name)) for name in set(_names(tenant)))
+    newest = sorted((tuple(row) for page in pages for row in page), reverse=True)[:limit]
+    ids = sa.bindparam("ids", [run_id for _, run_id in newest], literal_execute=True)
+    return _views(db, _VIEW.where(runs.c.id.in_(ids)).order_by(*_NEWEST_FIRST))
 
 
 def inbox(db: sa.Connection, tenant: Tenants) -> list[Run]:

@@ -103,8 +103,8 @@ async def test_a_run_is_watched_and_approved_while_one_of_two_gateways_is_killed
 
 
 async def test_the_cli_needs_only_an_address_and_a_token(served, tmp_path):
-    async def command(*arguments, folder=tmp_path, **options):
-        return await asyncio.to_thread(handrail, folder, *arguments, env=env, **options)
+    async def command(*arguments, **options):
+        return await asyncio.to_thread(handrail, tmp_path, *arguments, env=env, **options)
 
     root = served.stack.config.root
     (root / "bare.toml").touch()

@@ -204,3 +204,22 @@ async def test_each_caller_has_a_rate_and_probes_tell_of_an_outage(served, tmp_p
         assert (await http.get("/healthz")).status_code == 200
         unready = await http.get("/readyz")
         assert (unready.status_code, unready.json()["detail"][:8]) == (503, "Temporal")
+
+
+async def test_a_decision_with_no_worker_up_is_202_and_takes_effect_later(served):
+    stack = served.stack
+    request = await stack.request(run := await stack.start("Refund"))
+    await stack.stop_worker()
+    async with (
+        Client(stack.config, app=stack.app, patience="50ms") as hasty,
+        running_gateway(hasty, port=0) as up,
+    ):
+        reply = await served.http.post(
+            f"{up.url}/v1/runs/{run.id}/approve",
+            json={"request": request.id},
+            headers=served.headers(),
+        )
+    await stack.start_worker()
+    assert (reply.status_code, reply.json()["status"]) == (202, "queued")
+    assert reply.headers["location"] == f"/v1/runs/{run.id}"
+    await stack.until(run, lambda now: now.status == "succeeded")

@@ -11,6 +11,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+from fastapi.routing import iter_route_contexts
 from jwt.utils import base64url_encode
 
 from handrail.config import GatewaySettings
@@ -111,6 +112,8 @@ async def test_every_route_refuses_every_bad_token(served, issuer, waiting):
         bad |= {f"{source[2]}: {flaw}": bearer(token) for flaw, token in tokens.items()}
 
     assert {name for name, *_ in operations(served)} == set(NEEDS)
+    routed = {route.path for route in iter_route_contexts(served.app.routes)}
+    assert {path for path in routed if path.startswith("/v1")} <= set(served.app.openapi()["paths"])
     for operation in operations(served):
         for flaw, headers in bad.items():
             reply = await ask(served, operation, waiting.id, headers)
