@@ -15,7 +15,7 @@ N = TypeVar("N", float, Decimal)
 class Meter:
     label: str
     text: str
-    share: float
+    share: float | None
     tone: str = ""
 
 
@@ -23,7 +23,7 @@ def against(
     label: str, used: N, limit: N | None, spell: Callable[[N], str], unit: str = ""
 ) -> Meter:
     if limit is None:
-        return Meter(label, f"{spell(used)} {unit}".strip() + ", no limit", 0)
+        return Meter(label, f"{spell(used)} {unit}".strip() + ", no limit", None)
     share = float(used / limit) if limit else 1
     tone = "bad" if share >= 1 else "warn" if share >= 0.8 else ""
     return Meter(label, f"{spell(used)} of {spell(limit)} {unit}".strip(), share, tone)

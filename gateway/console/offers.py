@@ -1,10 +1,10 @@
 """What can be done about a request, and to a run."""
 
 from handrail.engine import events as ev
-from handrail.engine.requests import NEW_LIMITS
+from handrail.engine.terms import Limits
 from handrail.engine.views import OpenRequest, Run
-from handrail.evidence.timeline import details
 from handrail.gateway.console.forms import Field, Offer, fields_of
+from handrail.units import format_amount, format_duration
 
 _REASON = Field(("reason",), "Reason", hint="Optional. It goes on the receipt.")
 _REJECTION = Field(
@@ -33,14 +33,14 @@ def for_request(request: OpenRequest, start: ev.Started | None) -> list[Offer]:
                 "answer",
                 "Set these limits",
                 "The limits are changed.",
-                [("", fields_of(schema, ("value",)))],
+                [("", _limit_fields("value"))],
                 opener="Set other limits",
                 note="Give new totals. A limit that is left empty stays as it is.",
             )
             if not request.top_up:
                 return [own, _reject()]
-            limits = details("", limits=request.top_up)
-            return [Offer("approve", f"Approve {limits}", "Topped up."), own, _reject()]
+            button = f"Allow {_in_words(request.top_up)}"
+            return [Offer("approve", button, "Topped up."), own, _reject()]
         case "unknown_outcome":
             note = "Look in the system that the write went to before you answer."
             return [
@@ -69,6 +69,25 @@ def _edit(request: OpenRequest, start: ev.Started) -> Offer:
     )
 
 
+def _limit_fields(argument: str) -> list[Field]:
+    return [
+        Field((argument, "steps"), "Steps", "integer"),
+        Field((argument, "tokens"), "Tokens", "integer"),
+        Field((argument, "cost"), "Cost", hint="Such as 2.50"),
+        Field((argument, "wall"), "Working time", hint="Such as 30m"),
+    ]
+
+
+def _in_words(limits: Limits) -> str:
+    parts = (
+        limits.steps and f"{limits.steps:,} steps",
+        limits.tokens and f"{limits.tokens:,} tokens",
+        limits.cost and f"a cost of {format_amount(limits.cost)}",
+        limits.wall and f"{format_duration(limits.wall)} of work",
+    )
+    return ", ".join(str(part) for part in parts if part) + " in all"
+
+
 def _reject(word: str = "Reject") -> Offer:
     groups = [("", [_REJECTION])]
     return Offer("reject", f"{word} with this reason", "Rejected.", groups, word, "danger")
@@ -83,7 +102,7 @@ def for_run(*, may_approve: bool) -> list[Offer]:
     groups = [("", steering)]
     cancelling = [_REASON]
     if may_approve:
-        groups.append(("New limits (optional)", fields_of(NEW_LIMITS, ("budget",))))
+        groups.append(("New limits (optional)", _limit_fields("budget")))
         undo = "Undo the writes that can be undone"
         cancelling.append(Field(("undo",), undo, "boolean", "select", "No", options=_YES_OR_NO))
     return [

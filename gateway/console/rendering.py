@@ -91,10 +91,12 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2)
 
 
-def _readable(result: str) -> str:
+def _readable(result: str) -> Any:
+    """A tool's result as data, if it is a JSON object or list that is short enough."""
+    result = clip(result, _RESULT_BYTES)
     with suppress(ValueError):
-        result = _json(from_json(result)) if result.startswith(("{", "[")) else result
-    return clip(result, _RESULT_BYTES)
+        return from_json(result) if result.startswith(("{", "[")) else result
+    return result
 
 
 def _seconds_left(at: datetime) -> float:

@@ -14,7 +14,7 @@ from handrail.units import format_duration
 Doing = Literal["model", "tools", "people", "idle"]
 
 _MOST_ENTRIES = 200
-_LINE_CHARS = 300
+_LINE_CHARS = 220
 _NOTABLE_SECONDS = 5
 _WAIT_SHARE = 0.15
 """The longest that one wait is drawn, as a share of all the work."""
@@ -79,7 +79,12 @@ def timeline_of(receipt: Receipt) -> Timeline:
     return Timeline(
         spans=spans_of(stretches),
         totals={doing: _words(doing, took) for doing, took in totals.items() if took >= 0.05},
-        entries=[_entry(moment, *stretch, erased=receipt.erased) for moment, stretch in latest],
+        entries=[
+            _entry(moment, *stretch, erased=receipt.erased)
+            for moment, stretch in latest
+            # Once the model has answered, that it was asked goes without saying.
+            if moment.kind != ev.ModelCalled.KIND or moment is moments[-1]
+        ],
         left_out=len(moments) - len(latest),
     )
 

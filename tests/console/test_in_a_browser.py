@@ -77,7 +77,9 @@ async def test_the_demo_job_goes_from_inbox_to_receipt_with_an_edit(page, stack,
     await expect(page.locator(".evidence")).to_contain_text("cracked")
     await expect(page.locator("del")).to_have_text("-refunded_cents: 0")
     await page.screenshot(path=tmp_path / "item.png")
+    await page.emulate_media(color_scheme="dark")
     await unfold(page, "Edit")
+    await expect(page.get_by_role("button", name="Approve", exact=True)).to_be_hidden()
     await page.get_by_label("cents").fill("-5")
     await press(page, "Approve with these changes")
     await expect(page.get_by_role("alert")).to_contain_text("The edit does not fit refund")
@@ -144,7 +146,10 @@ async def test_updates_wipe_no_typing_and_swap_no_request(page, waiting, stack):
     await expect(page.get_by_label("Message")).to_have_value("Go slow")
     await expect(page.get_by_label("Message")).to_be_focused()
     shown = await page.locator(".events li").evaluate_all("all => all.map((each) => each.id)")
-    assert shown == [f"event-{seq}" for seq in range(1, len(shown) + 1)]
+    await page.reload()
+    assert [
+        await each.get_attribute("id") for each in await page.locator(".events li").all()
+    ] == shown
 
 
 async def test_hostile_text_makes_no_element_even_when_it_arrives_live(
@@ -155,7 +160,7 @@ async def test_hostile_text_makes_no_element_even_when_it_arrives_live(
     await expect(page.locator("#queue")).to_contain_text("<script>alert(1)</script>")
     await expect(made).to_have_count(0)
     await open_from_inbox(page, run, "Approve post")
-    for part in (".passage", ".evidence pre", "ins", "del", ".arguments"):
+    for part in (".passage", ".data", "ins", "del", ".arguments"):
         await expect(page.locator(part).first).to_contain_text("<img src=x onerror=alert(1)> **bo")
     await expect(made).to_have_count(0)
 
@@ -183,3 +188,5 @@ async def test_axe_finds_nothing_serious_and_a_phone_needs_no_sideways_scrolling
                 findings.append((name, theme, "scrolls sideways"))
             await page.screenshot(path=tmp_path / f"{name}-{theme}.png")
     assert findings == []
+    await page.evaluate("document.querySelector('main').append(document.createElement('button'))")
+    assert "button-name" in str(await page.evaluate(SERIOUS))

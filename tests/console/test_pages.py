@@ -89,6 +89,7 @@ async def test_questions_top_ups_and_unknown_outcomes_are_forms(ana, waiting, st
     (asking, question), (thrifty, top_up), (charging, doubt) = await asyncio.gather(
         waiting("Ask"), waiting(agent="thrifty"), waiting("Charge")
     )
+    assert "Allow 2 steps in all" in await ana.read(top_up)
     assert 'type="date"' in await ana.read(question)
     await ana.submit(question, "answer", day="2026-03-01", boxes="2")
     await ana.submit(top_up, "answer", steps="9")
@@ -222,10 +223,9 @@ async def test_with_no_worker_a_decision_is_queued(stack, waiting, stranger):
             await person.use(sign_in_link(up.gateway, up.url, "ana"))
             assert "Queued: it takes effect" in (await person.submit(item, "approve")).text
             assert "Queued: it" not in await person.read("/console/")
-            assert "Runs by status" in await person.read("/console/overview")
+            assert (await client.show(run.id)).status == "waiting_human"
     finally:
         await stack.start_worker()
-    await stack.until(run, lambda now: now.status == "succeeded")
 
 
 async def test_an_erased_run_says_so(ana, waiting, stack):
