@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
@@ -163,22 +163,39 @@ class RemoteClient:
 
     async def watch(self, run: str, *, after: int = 0) -> AsyncIterator[Update]:
         """A stream that breaks is resumed where it broke, on whichever replica answers."""
-        path, heard_at = f"{await self._path(run)}/events", time.monotonic()
+        # A task reads the stream: cancelling it closes the connection, however the caller leaves.
+        heard = asyncio.Queue[Update | Exception]()
+        reading = asyncio.create_task(self._follow(f"{await self._path(run)}/events", after, heard))
+        try:
+            while isinstance(update := await heard.get(), Update):
+                yield update
+                if update.run.ended:
+                    return
+            raise update
+        finally:
+            reading.cancel()
+
+    async def _follow(
+        self, path: str, after: int, heard: asyncio.Queue[Update | Exception]
+    ) -> None:
+        broken_at: float | None = None
+
+        def hear(update: Update) -> None:
+            nonlocal after, broken_at
+            after, broken_at = update.events[-1].seq if update.events else after, None
+            heard.put_nowait(update)
+
         while True:
             try:
-                async for update in self._updates(path, after):
-                    after = update.events[-1].seq if update.events else after
-                    yield update
-                    if update.run.ended:
-                        return
-                    heard_at = float("inf")
-            except Unavailable:
-                if time.monotonic() - heard_at > _SILENCE_SECONDS:
-                    raise
-            heard_at = min(heard_at, time.monotonic())
+                await self._listen(path, after, hear)
+            except Exception as error:
+                is_hopeless = broken_at and time.monotonic() - broken_at > _SILENCE_SECONDS
+                if is_hopeless or not isinstance(error, Unavailable):
+                    return heard.put_nowait(error)
+            broken_at = broken_at or time.monotonic()
             await asyncio.sleep(_RETRY_PAUSES[1])
 
-    async def _updates(self, path: str, after: int) -> AsyncIterator[Update]:
+    async def _listen(self, path: str, after: int, hear: Callable[[Update], None]) -> None:
         name, events = "", []
         try:
             async with self._http.stream("GET", path, params={"after": after}) as reply:
@@ -192,7 +209,7 @@ class RemoteClient:
                     elif field == "data" and name == "event":
                         events.append(json.loads(value))
                     elif field == "data" and name == "state":
-                        yield Update.model_validate(json.loads(value) | {"events": events})
+                        hear(Update.model_validate(json.loads(value) | {"events": events}))
                         events = []
         except (httpx.RequestError, json.JSONDecodeError) as error:
             raise self._unreachable(error) from None

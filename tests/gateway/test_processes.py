@@ -115,10 +115,12 @@ async def test_the_cli_needs_only_an_address_and_a_token(served, tmp_path):
     run = (await command("run", "desk", "Refund it", "--json", expect=3)).json
     await command("approve", run["id"][:8], run["requests"][0]["id"])
     await served.stack.finish(run["id"])
-    receipt, refused = await asyncio.gather(
+    waited, receipt, refused = await asyncio.gather(
+        command("wait", run["id"]),
         command("receipt", run["id"], "--json"),
         command("receipt", run["id"], "--bundle", "b", expect=2),
     )
     assert tuple(receipt.json["decisions"][0]["actor"].values()) == ("cy", "cli", "verified")
+    assert (waited.out.strip(), "Error" in waited.err) == ("Refunded.", False)
     assert "Unset HANDRAIL_URL" in refused.err
     assert list(tmp_path.iterdir()) == []
