@@ -17,11 +17,11 @@ demo: venv
 	@if [ -t 0 ]; then $(BIN)/handrail demo; else $(BIN)/handrail demo --yes; fi
 
 test: venv
-	@$(BIN)/pytest -n 3 -m "not ($(MARKED))"
+	@$(BIN)/pytest -n 4 --dist worksteal -m "not ($(MARKED))"
 
 # The local model takes every core it finds, so its tests run alone.
 test-marked: venv
-	@$(BIN)/pytest -n 3 -m "($(MARKED)) and not local_model"
+	@$(BIN)/pytest -n 3 --dist worksteal -m "($(MARKED)) and not local_model"
 	@$(BIN)/pytest -m local_model
 
 test-all: test test-marked

@@ -74,7 +74,8 @@ async def ask_approval(session: Session, calls: list[PendingCall]) -> None:
         )
         for call, given, preview in zip(calls, arguments, previews, strict=True)
     ]
-    editor = state.editor if state.editor and not await moved(session, calls) else None
+    seen_all = state.editor and all(call.shown for call in calls)
+    editor = state.editor if seen_all and not await moved(session, calls) else None
     return session.record(requests.approval(state, changes, editor=editor, now=time.time()))
 
 

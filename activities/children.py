@@ -47,7 +47,8 @@ def _pin_child(session: Session, call: PendingCall) -> ev.Started:
         session.services.config,
         session.services.app.agent(call.tool),
         call.arguments["goal"],
-        run_id=new_run_id(bytes.fromhex(digest(state.id, state.branch, call.id))),
+        # After a reset the same call finds the same child, whose writes are then not repeated.
+        run_id=new_run_id(bytes.fromhex(digest(state.id, call.id, call.tool, call.arguments))),
         tenant=parent.tenant,
         autonomy=parent.autonomy,
         actor=parent.actor,

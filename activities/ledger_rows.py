@@ -7,7 +7,7 @@ from handrail.activities.invoking import Returned, context_for, invoke, todays_t
 from handrail.activities.session import Session
 from handrail.digests import digest
 from handrail.engine import events as ev
-from handrail.engine.keys import key_of
+from handrail.engine.keys import key_of, receiver_key
 from handrail.engine.state import PendingCall, State
 from handrail.errors import Refused
 from handrail.store import ledger
@@ -50,7 +50,13 @@ async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
         outcome: ev.Outcome = "not_performed"
         if row.state != "not_performed":
             outcome = "ok" if this_call else "duplicate"
-        return await conclude(session, call, outcome, await session.text_of(row.result, row.run_id))
+        earlier = (each.finished for each in session.transcript.log.calls.values())
+        known = any(
+            done and done.key == row.key and done.outcome != "not_performed" for done in earlier
+        )
+        text = await session.text_of(row.result, row.run_id)
+        adopted = outcome == "duplicate" and this_run and not known
+        return await conclude(session, call, outcome, text, adopted=adopted)
     if this_run:
         return await _doubt(session, call, row)
     if row.state == "in_flight" and now < row.deadline:
@@ -59,10 +65,12 @@ async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
     return session.finish(call, "refused", text)
 
 
-async def conclude(session: Session, call: PendingCall, outcome: ev.Outcome, text: str) -> None:
+async def conclude(
+    session: Session, call: PendingCall, outcome: ev.Outcome, text: str, *, adopted: bool = False
+) -> None:
     if (undo := call.undo) and outcome in ev.GOOD_OUTCOMES:
         session.with_next_stage(lambda db: ledger.mark_undone(db, undo.key))
-    session.finish(call, outcome, text, key=key_of(session.state, call))
+    session.finish(call, outcome, text, key=key_of(session.state, call), adopted=adopted)
 
 
 async def _doubt(session: Session, call: PendingCall, seen: Effect) -> None:
@@ -97,7 +105,7 @@ async def reconcile(session: Session, call: PendingCall) -> None:
         return session.record(ev.Reconciled(call=call.id, happened=None, detail=str(error)))
     # An answer counts as of when it was asked for: the write may land while it is on its way.
     early = time.time() < call.doubt.of.deadline
-    ctx = context_for(session, call, call.doubt.of.key)
+    ctx = context_for(session, call, receiver_key(call.doubt.of.key, call.doubt.of.generation))
     said = await invoke(tool, tool.reconcile, ctx, call.arguments) if tool.reconcile else Returned()
     happened = None if said.error or said.value is None else said.value is not False
     detail = clip(said.text(session.services.vault), limits.INLINE_BYTES)

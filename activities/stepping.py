@@ -14,7 +14,9 @@ from handrail.activities import (
     children,
     ledger_rows,
     reads,
+    recharging,
     thinking,
+    undoing,
     writes,
 )
 from handrail.activities.session import Interrupted, Session
@@ -23,7 +25,7 @@ from handrail.engine import policy
 from handrail.engine.protocol import Next
 from handrail.engine.requests import describe
 from handrail.engine.views import standing
-from handrail.store import ledger
+from handrail.store import ledger, runs
 
 # Temporal's cost is per activity, so quick steps share one. Signals wait for it to end.
 _SHARE_SECONDS = 1.5
@@ -92,13 +94,14 @@ async def _catch_up(session: Session) -> None:
     if (attempt := activity.info().attempt) > 1 and not session.state.end:
         session.record(ev.WorkerLost(attempt=attempt - 1))
     if session.was_reset and not session.state.end:
-        rows = await session.services.store.read(ledger.of_run, session.state.id)
+        rows = await session.services.store.read(runs.family_effects, session.state.id)
         effects = tuple(
             describe(row.tool, row.arguments) + " (outcome unknown)" * (row.state != "succeeded")
             for row in rows[-_LISTED_EFFECTS:]
-            if row.state in ("succeeded", *ledger.UNSETTLED)
+            if row.state in ledger.HOLDING
         )
         session.record(ev.WasReset(execution=session.writer.execution, effects=effects))
+        await recharging.recharge(session)
     await ledger_rows.take_late_result(session)
 
 
@@ -107,6 +110,7 @@ async def _carry_out(session: Session, step: policy.Work) -> None:
         case policy.Record(event):
             return session.record(event)
         case policy.Admit():
+            await recharging.recharge(session)
             return await admission.admit(session)
         case policy.Think():
             return await thinking.think(session)
@@ -125,7 +129,7 @@ async def _carry_out(session: Session, step: policy.Work) -> None:
         case policy.Settle(call):
             return await ledger_rows.settle(session, call)
         case policy.Undo():
-            return writes.undo_next(session)
+            return await undoing.undo_next(session)
         case policy.Builtin(call):
             return await builtin_calls.carry_out(session, call)
         case policy.Collect():

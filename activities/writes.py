@@ -12,8 +12,7 @@ from handrail.activities import change_sets, ledger_rows
 from handrail.activities.invoking import Invocation, Returned, context_for, todays_tool
 from handrail.activities.session import Session
 from handrail.engine import events as ev
-from handrail.engine.keys import key_of
-from handrail.engine.policy import cancelled
+from handrail.engine.keys import key_of, receiver_key
 from handrail.engine.requests import describe
 from handrail.engine.state import PendingCall
 from handrail.errors import NotPerformed, Refused
@@ -103,7 +102,7 @@ class _Attempt:
         self, session: Session, call: PendingCall, row: Effect, *, follows_doubt: bool
     ) -> None:
         self._services = session.services
-        self._ctx = context_for(session, call, row.key)
+        self._ctx = context_for(session, call, receiver_key(row.key, row.generation))
         self._row = row
         self._follows_doubt = follows_doubt
         self.text = ""
@@ -142,21 +141,3 @@ class _Attempt:
         # Not through the session: an attempt that has been superseded must still be heard.
         if await self._services.store.write(report):
             await self._services.wake(self._row.run_id)
-
-
-def undo_next(session: Session) -> None:
-    """Begin to undo the latest write that this cancel has not yet tried."""
-    state, transcript = session.state, session.transcript
-    assert state.cancel
-    calls = [c for c in transcript.log.calls.values() if c.id not in transcript.inherited]
-    tried = {call.undoes: call for call in calls if call.undoes}
-    for call in reversed(calls):
-        done = call.finished
-        if done and done.key and done.outcome == "ok" and not call.undoes and call.id not in tried:
-            undo = ev.Call(id=f"{call.id}.undo", tool=call.tool, arguments=call.arguments)
-            return session.record(ev.UndoStarted(call=undo, undoes=call.id, key=done.key))
-    end = cancelled(state.cancel)
-    left = [call.tool for call in tried.values() if call.outcome not in ev.GOOD_OUTCOMES]
-    if left:
-        end = end.model_copy(update={"error": f"{end.error}; not undone: {', '.join(left[:20])}"})
-    return session.record(end)

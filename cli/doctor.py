@@ -70,17 +70,6 @@ def _name(permission: "Permission") -> str:
     return " > ".join((*permission.through, permission.tool))
 
 
-def _terms(grant: "Grant", permission: "Permission") -> str:
-    gate = permission.gate
-    if grant.autonomy == "draft":
-        return "only proposed"
-    terms = "after approval" if gate.quorum == 1 else f"after approval by {gate.quorum} people"
-    terms += " (not the starter)" * gate.not_starter
-    if permission.effect == "write" and "always" not in gate.when:
-        terms = f"{terms} if {' or '.join(gate.when)}" if gate.when else "without approval"
-    return f"{terms}; {'has an' if permission.undo else 'no'} undo"
-
-
 def _grid() -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)

@@ -19,6 +19,8 @@ from handrail.text import from_json, to_json
 _SEEN_BY_THE_MODEL = (
     ev.ModelReplied,
     ev.Requested,
+    ev.Decided,
+    ev.EditRefused,
     ev.UndoStarted,
     ev.CallFinished,
     ev.Steered,

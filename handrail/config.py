@@ -6,7 +6,7 @@ import tomllib
 from contextvars import ContextVar
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -151,6 +151,8 @@ class GatewaySettings(Section):
     host: str = "127.0.0.1"
     port: Port = 8321
     public_url: Annotated[str, AfterValidator(_url)] | None = None
+    temporal_ui_url: Annotated[str, AfterValidator(_url)] | None = None
+    """A namespace's page in an outside Temporal's UI, for the console to link to."""
     audience: str = Field(default="handrail", min_length=1)
     builtin_tokens: bool = True
     issuer: Annotated[str, AfterValidator(_url)] | None = None
@@ -285,11 +287,22 @@ def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 def _problem(detail: ErrorDetails) -> str:
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":
-        known = {name for section in Section.__subclasses__() for name in section.model_fields}
-        given = str(detail["loc"][-1])
-        hint = choices(given, known - {given})
+        hint = choices(str(detail["loc"][-1]), _section_at(detail["loc"][:-1]).model_fields)
         message = f"no such setting here. {hint if hint.startswith('Did') else ''}".strip()
     elif detail["type"] == "missing":
         message = "this setting is required"
     where = ".".join(map(str, detail["loc"]))
     return one_line(f"{where}: {message}" if where else message, 400)
+
+
+def _section_at(path: tuple[int | str, ...]) -> type[Section]:
+    """The section that a path such as ("tenants", "acme", "cap") leads to."""
+    section: type[Section] = Config
+    steps = iter(path)
+    for name in steps:
+        kind = section.model_fields[str(name)].annotation
+        if get_origin(kind) is dict:
+            next(steps, None)
+        kinds = (kind, *get_args(kind))
+        section = next(k for k in kinds if isinstance(k, type) and issubclass(k, Section))
+    return section

@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Any, Literal
 
+from sqlalchemy import Connection
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -13,13 +14,14 @@ from handrail.engine.commands import parse
 from handrail.engine.decisions import identified, judge
 from handrail.engine.protocol import Launch
 from handrail.engine.requests import unknown_outcome
-from handrail.engine.views import Run
+from handrail.engine.views import Run, view
 from handrail.errors import Refused
 from handrail.results import Verdict
 from handrail.starting import ensure_started, start_workflow, stored_position, stored_state
 from handrail.store import Store, journal, ledger, runs
 
 _POLL_SECONDS = 0.03
+_REOPENED = {"end": None, "cancel": None, "admitted": False}
 
 
 async def send(
@@ -39,31 +41,22 @@ async def send(
     async def as_things_stand() -> ev.Commanded:
         return judge(await store.read(stored_state, run.id), verb, [payload], time.time())
 
-    if run.ended:
+    await ensure_started(temporal, config, store, run.id)
+    delivered = await _signal(temporal, run.id, verb, payload)
+    if not delivered and (await store.read(runs.get, run.id)).ended:
         if isinstance(verdict := await as_things_stand(), ev.CommandRefused):
             return await _conclude(store, run, verdict)
         await _reopen(temporal, config, store, run, payload)
-        delivered = True
-    else:
-        await ensure_started(temporal, config, store, run.id)
-        delivered = await _signal(temporal, run.id, verb, payload)
+    elif not delivered:
+        raise Refused("The run's workflow has closed, and no worker has recorded that yet.")
     # The workflow sets this flag too, but a worker that comes back may begin a write first.
-    if (
-        delivered
-        and verb == "cancel"
-        and isinstance(cancel := await as_things_stand(), ev.CancelRequested)
-    ):
+    if verb == "cancel" and isinstance(cancel := await as_things_stand(), ev.CancelRequested):
         await store.write(journal.flag_cancel, run.id, cancel)
 
     deadline = time.monotonic() + patience
     while True:
-        ended = (await store.read(runs.get, run.id)).ended and not run.ended
         if found := await store.read(journal.verdict, run.id, str(command.command), after):
             return await _conclude(store, run, found)
-        if ended and isinstance(verdict := await as_things_stand(), ev.CommandRefused):
-            return await _conclude(store, run, verdict)
-        if not delivered:
-            raise Refused("The run's workflow has just closed. Look at it again in a moment.")
         if time.monotonic() >= deadline:
             return _queued(await store.read(runs.get, run.id), await as_things_stand())
         await asyncio.sleep(_POLL_SECONDS)
@@ -88,6 +81,12 @@ async def _reopen(
     await start_workflow(
         temporal, config, launch, start_signal="resume", start_signal_args=[payload]
     )
+
+    def show_as_queued(db: Connection) -> None:
+        if journal.head_of(db, run.id) == head:  # No worker has taken it up meanwhile.
+            runs.update(db, view(state.model_copy(update=_REOPENED)))
+
+    await store.write(show_as_queued)
 
 
 async def _conclude(store: Store, run: Run, event: ev.Event) -> Verdict:

@@ -27,6 +27,16 @@ class Grant(Value):
     withheld: list[str]
     """Tools of the agent or its children that the tenant's list leaves out."""
 
+    def terms_of(self, write: Permission) -> str:
+        gate = write.gate
+        if self.autonomy == "draft":
+            return "only proposed"
+        terms = "after approval" if gate.quorum == 1 else f"after approval by {gate.quorum} people"
+        terms += " (not the starter)" * gate.not_starter + " (verified)" * gate.verified
+        if write.effect == "write" and "always" not in gate.when:
+            return f"{terms} if {' or '.join(gate.when)}" if gate.when else "without approval"
+        return terms
+
 
 def grant_of(config: Config, agent: Agent, tenant: str) -> Grant:
     """Raises `ConfigError` if the tenant's rules do not fit the agent's tools."""

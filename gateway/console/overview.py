@@ -17,7 +17,7 @@ from handrail.gateway.console.rendering import STATUS_NAMES
 from handrail.gateway.console.visits import SignedIn, Visit
 from handrail.store import figures, pools
 from handrail.units import format_amount
-from handrail.workers.grants import Grant, Permission, grant_of
+from handrail.workers.grants import Grant, grant_of
 
 routes = APIRouter()
 
@@ -130,14 +130,3 @@ def _grants(visit: Visit) -> tuple[list[Grant], list[str]]:
             except HandrailError as error:
                 problems.append(f"{agent.name} for {tenant}: {error}")
     return grants, problems
-
-
-def _terms(grant: Grant, permission: Permission) -> str:
-    gate = permission.gate
-    if grant.autonomy == "draft":
-        return "only proposed"
-    terms = "after approval" if gate.quorum == 1 else f"after approval by {gate.quorum} people"
-    terms += " (not the starter)" * gate.not_starter
-    if permission.effect == "write" and "always" not in gate.when:
-        return f"{terms} if {' or '.join(gate.when)}" if gate.when else "without approval"
-    return terms

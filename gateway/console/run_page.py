@@ -80,6 +80,7 @@ async def _page(
 
 def _history_url(visit: Visit, run: Run) -> str | None:
     stack = find_stack(visit.config) if uses_embedded_stack() else None
-    return (
-        f"{stack.ui_url}/namespaces/default/workflows/{quote(run.id, safe='')}" if stack else None
+    namespace = (
+        f"{stack.ui_url}/namespaces/default" if stack else visit.config.gateway.temporal_ui_url
     )
+    return f"{namespace.rstrip('/')}/workflows/{quote(run.id, safe='')}" if namespace else None

@@ -29,6 +29,7 @@ class LoggedCall:
 @dataclass
 class CallLog:
     calls: dict[str, LoggedCall] = field(default_factory=dict)
+    _unedited: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def apply(self, event: ev.Event) -> None:
         match event:
@@ -42,10 +43,19 @@ class CallLog:
                     logged = self.calls[change.call]
                     logged.arguments, logged.preview = change.arguments, change.preview
                     logged.request = event.request.id
+            case ev.Decided() if event.edits:
+                self._unedited = {id: self.calls[id].arguments for id in event.edits}
+                self._set_arguments(event.edits)
+            case ev.EditRefused():
+                self._set_arguments(self._unedited)
             case ev.CallWaiting():
                 self.calls[event.call].child = event.child
             case ev.CallFinished():
                 self.calls[event.call].finished = event
+
+    def _set_arguments(self, by_call: dict[str, dict[str, Any]]) -> None:
+        for call_id, arguments in by_call.items():
+            self.calls[call_id].arguments = arguments
 
     def _add(self, call: ev.Call) -> LoggedCall:
         self.calls[call.id] = LoggedCall(call.id, call.tool, call.arguments, call.arguments)

@@ -30,10 +30,11 @@ class _AlreadySo(Refused):
 
 def judge(state: State, verb: str, payloads: Sequence[Any], now: float) -> ev.Commanded:
     """What comes of a signal. It never raises: a refusal is an event too."""
+    source = sender(payloads)
     try:
-        return _accept(state, identified(state, verb, payloads), now)
+        source = identified(state, verb, payloads)
+        return _accept(state, source, now)
     except Refused as refusal:
-        source = sender(payloads)
         return ev.CommandRefused(
             actor=source.actor,
             command=source.command,
@@ -93,6 +94,8 @@ _ENDED = {"succeeded": "succeeded", "failed": "failed", "cancelled": "was cancel
 
 def _check_resumable(state: State) -> None:
     if state.end and state.end.status != "succeeded":
+        if (origin := state.start.origin) and origin.kind == "child":
+            raise Refused(f"Its parent {origin.source} has its result. Resume that, or fork this.")
         if state.start.calls and not state.calls:
             raise Refused("A promotion has nothing to go on with. Promote the draft again.")
         return
@@ -155,6 +158,8 @@ def _substance(state: State, request: ev.Request, command: Command) -> dict[str,
     match request.kind, command.verb:
         case "approval", "approve":
             edits = edited(state.start.agent, request, command.edit or {})
+            if any(state.call(call_id).doubt for call_id in edits):
+                raise Refused("A write that has been tried keeps its arguments. Reject it instead.")
             _check_approver(state, request, command.actor, edits=bool(edits))
             return {"edits": edits}
         case "budget", "approve":

@@ -140,6 +140,12 @@ class WasReset(Event):
     effects: tuple[str, ...]
 
 
+class Recharged(Event):
+    """Model calls that were paid for, but whose events a reset or a termination left behind."""
+
+    spend: Spend
+
+
 class Finished(Event):
     status: Ending
     output: Any = None
@@ -234,6 +240,7 @@ class OutcomeUnknown(Event):
     reason: str
     repeatable: bool = False
     reconcilable: bool = False
+    generation: int = 0
 
 
 class Reconciled(Event):
@@ -259,6 +266,8 @@ class CallFinished(Event):
     result: Content = Content()
     key: str | None = None
     child_spend: Spend | None = None
+    adopted: bool = False
+    """A duplicate of this run's own write from before a reset, which now stands for it."""
 
 
 # People

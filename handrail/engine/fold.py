@@ -58,6 +58,8 @@ def apply(state: State, event: ev.Event, at: float) -> None:
             state.delay = event.reason
         case ev.WasReset():
             _reset(state, event)
+        case ev.Recharged():
+            state.spent += event.spend
         case ev.Finished():
             state.end, state.request, state.delay, state.pause = event, None, None, None
             state.last_error = event.error or state.last_error
@@ -151,6 +153,8 @@ def _failed(state: State, failure: ev.ModelFailed) -> None:
     if failure.kind == "lost":
         return
     lane = state.lane
+    if not lane.failure:
+        lane.outage_since = state.at
     if not lane.failure or lane.failure.kind != failure.kind:
         lane.failing_since = state.at
     state.since = lane.failing_since
@@ -184,6 +188,7 @@ def _finished(state: State, event: ev.CallFinished) -> None:
     call = state.call(event.call)
     position = state.calls.index(call)
     terms = state.start.agent.tools.get(call.tool)
+    state.editor = None  # The set that they voted for is no more.
     if state.request and state.request.call == call.id:
         state.request = None
     if event.child_spend:
@@ -191,7 +196,7 @@ def _finished(state: State, event: ev.CallFinished) -> None:
         state.active_seconds += event.child_spend.seconds
     if event.outcome == "proposed":
         state.proposals.append(Proposal(call=call.id, tool=call.tool, arguments=call.arguments))
-    elif event.outcome in ("ok", "unknown") and terms and not call.undo:
+    elif (event.outcome in ("ok", "unknown") or event.adopted) and terms and not call.undo:
         if terms.writes:
             number = occurrence(state, call)
             state.last_write = LastWrite(fingerprint=fingerprint(call), occurrence=number)

@@ -34,6 +34,11 @@ def key_of(state: State, call: PendingCall) -> str:
     return _key("call", tenant, call.tool, state.id, call.arguments, occurrence(state, call))
 
 
+def receiver_key(key: str, generation: int) -> str:
+    """What the tool gets. After an undo it must differ, or the receiver would do nothing."""
+    return f"{key}-{generation}" if generation else key
+
+
 def key_is_fixed(terms: ToolTerms) -> bool:
     """Whether a call's key is known before the calls ahead of it have run."""
     return bool(terms.once_per) or (terms.dedupe and terms.effect == "irreversible")

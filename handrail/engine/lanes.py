@@ -82,6 +82,8 @@ def with_next_try(
         gave_up = f"tried {lane.failures + 1} times"
     else:
         spent = waited >= (patience.loading if failure.kind == "loading" else patience.unreachable)
+        if lane.failure and now - lane.outage_since >= patience.loading + patience.unreachable:
+            spent, waited = True, now - lane.outage_since  # A server that crashes as it loads.
         outage = spent or failure.kind == "unreachable"
         delay = min(0.5 + waited / 10, 10)
         gave_up = f"waited {format_duration(waited)}"

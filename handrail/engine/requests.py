@@ -5,6 +5,7 @@ from typing import Any
 from handrail.approvals import DEFAULT_EXPIRY, Gate
 from handrail.digests import digest
 from handrail.engine import events as ev
+from handrail.engine.keys import receiver_key
 from handrail.engine.state import PendingCall, State
 from handrail.engine.terms import Limits
 from handrail.text import one_line, to_json
@@ -84,7 +85,7 @@ def unknown_outcome(tool: str, arguments: dict[str, Any], doubt: ev.OutcomeUnkno
         id=f"u{doubt.attempt}-{digest(doubt.key)[:10]}",
         kind="unknown_outcome",
         summary=f"Did {describe(tool, arguments)} happen? {doubt.reason.rstrip('.')}. "
-        f"Its idempotency key is {doubt.key}.",
+        f"Its idempotency key is {receiver_key(doubt.key, doubt.generation)}.",
         call=doubt.call,
         answer_schema=RESOLUTION,
     )

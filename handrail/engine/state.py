@@ -84,6 +84,8 @@ class Lane(Mutable):
     failure: ModelFailed | None = None
     failures: int = 0
     failing_since: float = 0
+    """Since when the model has failed in this way; `outage_since` is in any way."""
+    outage_since: float = 0
 
 
 class LastWrite(Value):

@@ -19,9 +19,9 @@ from temporalio.client import WorkflowHistory
 
 from handrail import histories
 from handrail.digests import sha256
-from handrail.engine.seals import signed_by
 from handrail.engine import events as ev
 from handrail.engine.chain import Head, Link
+from handrail.engine.seals import signed_by
 from handrail.engine.terms import Value
 from handrail.errors import ConfigError, HandrailError, Refused
 from handrail.evidence.files import write_file

@@ -13,6 +13,7 @@ from handrail.text import to_json
 EffectState = Literal["in_flight", "unknown", "succeeded", "not_performed", "undone"]
 
 UNSETTLED: tuple[EffectState, ...] = ("in_flight", "unknown")
+HOLDING: tuple[EffectState, ...] = (*UNSETTLED, "succeeded")
 WORKER_LOST = "Its worker was lost before it reported back"
 ERASED = "erased"
 _JSON = ("arguments", "result", "late")
@@ -40,6 +41,8 @@ class Effect(Value):
     approval: str | None
     state: EffectState = "in_flight"
     attempt: int = 1
+    generation: int = 0
+    """How many times a write under this key has been undone."""
     entered_at: float
     deadline: float
     result: Content = Content()
@@ -56,6 +59,7 @@ class Effect(Value):
             call=self.call,
             key=self.key,
             attempt=self.attempt,
+            generation=self.generation,
             deadline=self.deadline,
             reason=self.result.text or WORKER_LOST,
         )
@@ -91,7 +95,8 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     # `resolved_by` stays, to tell whether an earlier attempt's late result contradicts anyone.
     same_run = row.run_id == wanted.run_id
     kept = {"late": row.late, "resolved_by": row.resolved_by} if same_run else {}
-    return _save(db, wanted, attempt=row.attempt + 1, **kept)
+    generation = row.generation + (row.state == "undone")
+    return _save(db, wanted, attempt=row.attempt + 1, generation=generation, **kept)
 
 
 def report(

@@ -178,7 +178,8 @@ def search(
     keys = query.with_only_columns(runs.c.created_at, runs.c.id)
     pages = (db.execute(keys.where(runs.c.tenant == name)) for name in set(_names(tenant)))
     newest = sorted((tuple(row) for page in pages for row in page), reverse=True)[:limit]
-    ids = sa.bindparam("ids", [run_id for _, run_id in newest], literal_execute=True)
+    # Written out, as there may be more of them than a statement may have parameters.
+    ids = sa.bindparam("ids", [run_id for _, run_id in newest], sa.Text, literal_execute=True)
     return _views(db, _VIEW.where(runs.c.id.in_(ids)).order_by(*_NEWEST_FIRST))
 
 
@@ -223,3 +224,10 @@ def first_in_queue(db: sa.Connection, tenant: str) -> str | None:
     query = sa.select(runs.c.id).where(*waiting, ~runs.c.has_slot).order_by(runs.c.created_at)
     first: str | None = db.scalar(query.limit(1))
     return first
+
+
+def family_effects(db: sa.Connection, run_id: str) -> list[ledger.Effect]:
+    """The ledger rows of a run and of all its descendants, oldest first."""
+    children = db.scalars(sa.select(runs.c.id).where(runs.c.parent == run_id)).all()
+    theirs = (row for child in children for row in family_effects(db, child))
+    return sorted([*ledger.of_run(db, run_id), *theirs], key=lambda row: row.entered_at)

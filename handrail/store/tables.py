@@ -93,6 +93,7 @@ effects = sa.Table(
     _optional("approval"),
     _required("state"),
     _required("attempt", sa.Integer),
+    _required("generation", sa.Integer),
     _required("entered_at", sa.Double),
     _required("deadline", sa.Double),
     _required("result"),

@@ -130,6 +130,9 @@ class World:
                 for call in calls:
                     assert not state.terms(call).writes
                     self.record(policy.finish(call, "error" if self.chance(0.2) else "ok", ""))
+            case policy.AskApproval(calls) if self.chance(0.25):
+                outcome = self.dice.choice(["duplicate", "refused"])
+                self.record(policy.finish(self.dice.choice(calls), outcome, ""))
             case policy.AskApproval(calls):
                 changes = [
                     ev.Change(

@@ -1,8 +1,8 @@
 import pytest
 
 from handrail import Budget
-from handrail.errors import ConfigError
-from handrail.evals.scripted_model import call
+from handrail.errors import ConfigError, Refused
+from handrail.evals.scripted_model import Fail, call
 from support.shop import Shop, agent, eventually, handle, outcomes, told
 
 
@@ -89,3 +89,23 @@ def test_children_nest_only_so_deep():
         deepest = agent(deepest, name=f"level{level}")
     with pytest.raises(ConfigError, match="at most 4 deep"):
         agent(deepest, name="top")
+
+
+async def test_a_child_that_has_ended_is_not_resumed_and_undo_names_its_writes(handrail_stack):
+    def script(request):
+        if "clerk" in request.tools:
+            return [call("clerk", goal="Part"), call("ask_human", question="More?")]
+        return Fail(400) if request.step else call("mark", order=1)
+
+    async with handrail_stack(
+        family(Shop(), budget=Budget(steps=3, on_limit="ask")), script
+    ) as stack:
+        parent = await stack.start()
+        await stack.request(parent)
+        child = (await stack.client.receipt(parent.id)).calls[0].child
+        with pytest.raises(Refused, match="Its parent"):
+            await stack.client.resume(child)
+        await stack.client.cancel(parent.id, undo=True)
+        assert (
+            f"not undone: mark (in child {child})" in (await stack.finish(parent)).run.status_text
+        )

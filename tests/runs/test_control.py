@@ -366,3 +366,17 @@ async def test_a_schedule_starts_runs_until_it_is_deleted(handrail_stack):
         assert not (await stack.client.replay(run.id))[0].error
         with pytest.raises(NotFound):
             await stack.client.unschedule(name)
+
+
+async def test_a_resume_with_no_worker_up_shows_as_queued_and_can_be_cancelled(handrail_stack):
+    async with handrail_stack(agent(), [ASK, "Done."]) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        await stack.client.cancel(run.id)
+        await handle(stack, run).result()
+        await stack.stop_worker()
+        async with Client(stack.config, patience="50ms") as client:
+            assert (await client.resume(run.id)).run.status == "queued"
+            assert (await client.cancel(run.id)).status == "queued"
+        await stack.start_worker()
+        assert ((await stack.finish(run)).run.status, len(stack.model.requests)) == ("cancelled", 1)

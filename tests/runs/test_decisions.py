@@ -314,3 +314,18 @@ async def test_a_tenant_may_accept_only_decisions_that_a_gateway_has_sealed(hand
         actor = (await stack.finish(run)).decisions[0].actor
         assert (actor.name, actor.channel, actor.identity) == ("ana", "rest", "verified")
         assert not (await stack.client.replay(run.id))[0].error
+
+
+async def test_an_editors_vote_does_not_outlive_the_call_that_they_edited(handrail_stack):
+    shop = Shop()
+    script = [call("refund", order=7, cents=cents) for cents in (50, 500, 82000)]
+    async with handrail_stack(shop.agent(), [*script, "Done."]) as stack:
+        run = await stack.start()
+        await stack.approve(run)
+        await stack.approve(run, edit={"cents": 50})
+        request = await stack.request(run)
+        assert (request.changes[0].arguments["cents"], request.approvers) == (82000, ())
+        assert told(stack)[1].startswith("The approver changed the arguments")
+        duplicate = (await stack.finish(run, approve=False)).calls[1]
+        assert (duplicate.outcome, duplicate.arguments["cents"]) == ("duplicate", 50)
+        assert shop.done == [("refund", 7, 50)]

@@ -398,3 +398,39 @@ async def test_a_reset_during_a_write_does_not_repeat_it(handrail_stack):
         release.set()
         await stack.until(run, lambda run: run.ended)
         assert (done, told(stack)) == ([1], ["charged"])
+
+
+async def test_a_reset_repeats_no_plain_write_and_no_child_and_forgets_no_spend(handrail_stack):
+    shop = Shop()
+    turns = {
+        "Do the job.": [*(call("mark", order=n) for n in (1, 2, 1)), call("clerk", goal="Part")],
+        "Part": [call("mark", order=9)],
+    }
+    boss = agent(*shop.tools, shop.agent(name="clerk"))
+    async with handrail_stack(boss, lambda r: [*turns[r.goal], "Done."][r.step]) as stack:
+        run = await stack.start()
+        await stack.finish(run)
+        await eventually(lambda: closed(stack, run))
+        await reset(stack, run, 0)
+
+        async def paused():
+            return (await stack.client.show(run.id)).requests
+
+        assert "mark(order=9" in (await eventually(paused))[0].summary
+        await stack.client.resume(run.id)
+        assert (await stack.finish(run)).run.steps == len(stack.model.requests) == 12
+        assert [order for _, order, _ in shop.done] == [1, 2, 1, 9]
+
+
+async def test_a_write_made_again_after_its_undo_has_a_new_key(handrail_stack):
+    shop, refund = Shop(undo=lambda: None), call("refund", order=7)
+    script = [refund, call("ask_human", question="More?"), refund, "Done."]
+    async with handrail_stack(shop.agent(), script) as stack:
+        run = await stack.start()
+        await stack.approve(run)
+        await stack.request(run)
+        await stack.client.cancel(run.id, undo=True)
+        assert (await stack.finish(run)).run.status_text == "cancelled by tester"
+        await stack.client.resume(run.id)
+        await stack.finish(run, approve=True)
+        assert len(set(shop.keys)) == 2

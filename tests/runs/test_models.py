@@ -303,3 +303,10 @@ async def test_a_long_run_with_large_results_finishes(handrail_stack):
         assert all(len(each.result) > 20_000 for each in receipt.calls)
         (history,) = (await stack.client.record(run.id)).histories.values()
         assert sum(event.ByteSize() for event in history.events) < 150 * 2000
+
+
+async def test_a_server_that_keeps_crashing_as_it_loads_is_not_waited_for_for_ever(handrail_stack):
+    turns = itertools.cycle([LOADING, Fail(500)])
+    models = {"small": {"wait_loading": "100ms", "wait_unreachable": "100ms", "retries": 99}}
+    async with handrail_stack(agent(), lambda _: next(turns), models=models) as stack:
+        assert (await stack.finish(await stack.start())).run.status == "failed"
