@@ -10,6 +10,9 @@ MARKED := $$($(BIN)/python -c 'import tomllib; \
 	options = tomllib.load(open("pyproject.toml", "rb"))["tool"]["pytest"]["ini_options"]; \
 	print(" or ".join(marker.split(":")[0] for marker in options["markers"]))')
 
+# The tests start hundreds of processes, and each would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-marked test-all lint clean venv install
 .NOTPARALLEL:
 
@@ -51,7 +54,7 @@ install:
 		"$(PYTHON)" -m venv --clear --without-pip .venv; }
 	@echo "Installing Handrail into .venv" >&2
 	@if command -v uv >/dev/null; then \
-		uv pip install --python $(BIN)/python $(REQUIREMENTS); \
+		uv pip install --compile-bytecode --python $(BIN)/python $(REQUIREMENTS); \
 	else \
 		$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip >/dev/null || { \
 			echo "This Python has no pip. Install uv, or on Debian and Ubuntu python3-venv." >&2; exit 1; }; \

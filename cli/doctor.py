@@ -70,6 +70,11 @@ def _name(permission: "Permission") -> str:
     return " > ".join((*permission.through, permission.tool))
 
 
+def _terms(grant: "Grant", write: "Permission") -> str:
+    undo = "" if grant.autonomy == "draft" else f"; {'has an' if write.undo else 'no'} undo"
+    return grant.terms_of(write) + undo
+
+
 def _grid() -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)

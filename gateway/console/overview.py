@@ -77,7 +77,7 @@ async def overview(visit: SignedIn) -> Response:
         tenants=await store.read(_tenants, visit.config, visit.tenants),
         grants=grants,
         problems=problems,
-        terms_of=_terms,
+        terms_of=Grant.terms_of,
     )
 
 
