@@ -1,5 +1,7 @@
 """The entry point. Command modules import what they need when they run, so help is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated, Any
@@ -79,6 +81,9 @@ def _options(
 
 
 def main() -> None:
+    # A third of a command's time went to searching freshly imported modules for garbage.
+    gc.set_threshold(50_000, 20)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every letter.
     app(prog_name="handrail")

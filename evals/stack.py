@@ -49,13 +49,13 @@ class Stack:
 
     async def until(self, run: Run | str, holds: Callable[[Run], object]) -> Run:
         """The run, once `holds` is true of it. Fails if it ends first."""
-        latest = await self.client.show(_id(run))
+        latest, pause = await self.client.show(_id(run)), 0.03
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 while not holds(latest):
                     if latest.ended:
                         raise AssertionError(f"The run {latest.status}: {latest.status_text}")
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(pause := min(pause * 1.3, 0.25))
                     latest = await self.client.show(latest.id)
         except TimeoutError:
             raise AssertionError(

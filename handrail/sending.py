@@ -20,7 +20,7 @@ from handrail.results import Verdict
 from handrail.starting import ensure_started, start_workflow, stored_position, stored_state
 from handrail.store import Store, journal, ledger, runs
 
-_POLL_SECONDS = 0.03
+_POLL_SECONDS = (0.03, 0.25)
 _REOPENED = {"end": None, "cancel": None, "admitted": False}
 
 
@@ -53,13 +53,13 @@ async def send(
     if verb == "cancel" and isinstance(cancel := await as_things_stand(), ev.CancelRequested):
         await store.write(journal.flag_cancel, run.id, cancel)
 
-    deadline = time.monotonic() + patience
+    deadline, pause = time.monotonic() + patience, _POLL_SECONDS[0]
     while True:
         if found := await store.read(journal.verdict, run.id, str(command.command), after):
             return await _conclude(store, run, found)
         if time.monotonic() >= deadline:
             return _queued(await store.read(runs.get, run.id), await as_things_stand())
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(pause := min(pause * 1.3, _POLL_SECONDS[1]))
 
 
 async def _signal(temporal: Temporal, run_id: str, verb: str, payload: dict[str, Any]) -> bool:

@@ -21,6 +21,8 @@ def sentence(event: ev.Event) -> str:
             return f"attempt {event.attempt} of an activity was lost, and another took over"
         case ev.WasReset():
             return f"reset in Temporal; already done: {'; '.join(event.effects) or 'nothing'}"
+        case ev.Recharged():
+            return f"{event.spend.tokens:,} tokens of calls that were left behind stay charged"
         case ev.Finished():
             return _joined(event.status, event.error)
         case ev.ModelCalled():

@@ -68,12 +68,13 @@ def told(stack):
 
 async def eventually(check, seconds=60):
     """The first true value of `check()`, which may be async."""
+    pause = 0.02
     async with asyncio.timeout(seconds):
         while True:
             value = check()
             if value := (await value if asyncio.iscoroutine(value) else value):
                 return value
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(pause := min(pause * 1.3, 0.25))
 
 
 def handle(stack, run):
