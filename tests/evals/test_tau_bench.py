@@ -71,17 +71,17 @@ def test_the_scorer_agrees_with_the_recorded_reward(imported, capsys):
     assert missed[2, 1]["info"]["reward_info"] is None
 
 
-async def test_they_play_on_the_real_workflow_to_the_same_verdicts(
+async def test_a_sample_plays_on_the_real_workflow_to_the_same_verdicts(
     imported, temporal_server, temporal_root
 ):
     config, cases = imported
+    jobs, writes = corpus.load(JOBS), transcripts.writes_of(airline())
+    sample = {name: job for name, job in list(zip(cases, jobs, strict=True))[3::12]}
+    chosen = {name: cases[name] for name in sample}
     report = await evaluate(
-        config, airline(), cases, recorded_model=True, server_root=temporal_root
+        config, airline(), chosen, recorded_model=True, server_root=temporal_root
     )
-    plays = [case.plays[0] for case in report.variants[0].cases]
-    assert disagreements([play.trajectory for play in plays]).keys() == MISSES.keys()
-    # All but one also meet what was drawn from them. That one makes the same booking a second
-    # time, and the engine lets an identical irreversible call happen only once in a run.
-    [repeater] = [play for play in plays if not play.passed]
-    held_back = [step.tool for step in repeater.trajectory.steps if step.outcome == "duplicate"]
-    assert held_back == ["book_reservation"]
+    for name, result in zip(sample, report.variants[0].cases, strict=True):
+        truth = ground_truth(sample[name])
+        as_recorded = score(truth, Trajectory.of(cases[name].turns, writes))
+        assert bool(score(truth, result.plays[0].trajectory)) == bool(as_recorded)

@@ -92,7 +92,7 @@ async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
         details = await eventually(lambda: frame_with(page, "+balance: 500"))
         summary = await eventually(lambda: frame_with(page, "ui-desk: Refund order 7"))
         await page.screenshot(path=tmp_path / "metadata.png", full_page=True)
-        await expect(details.locator("body")).to_contain_text(MARKUP)
+        assert MARKUP in (await details.locator("body").inner_text()).replace("\n↪ ", "")
         await expect(summary.locator("body")).to_contain_text("img src=x onerror=alert(1)")
         for frame in (details, summary):
             assert await frame.locator("img, a, strong:text('bold')").count() == 0
@@ -101,7 +101,8 @@ async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
         await expect(visible(page, f"The open request is {request.id}")).to_be_visible()
         assert shop.done == []
 
-        payload = json.loads(await details.locator("pre").last.inner_text()) | {"by": "ana"}
+        example = await details.locator("pre", has_text="your name").inner_text()
+        payload = json.loads(example) | {"by": "ana"}
         await page.reload()
         await send(page, "signal", "approve", payload)
         await stack.until(run, lambda now: now.ended)
