@@ -76,7 +76,7 @@ async def test_a_sample_plays_on_the_real_workflow_to_the_same_verdicts(
 ):
     config, cases = imported
     jobs, writes = corpus.load(JOBS), transcripts.writes_of(airline())
-    sample = {name: job for name, job in list(zip(cases, jobs, strict=True))[3::12]}
+    sample = dict(list(zip(cases, jobs, strict=True))[3::12])
     chosen = {name: cases[name] for name in sample}
     report = await evaluate(
         config, airline(), chosen, recorded_model=True, server_root=temporal_root
