@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from handrail.client import Client
 from handrail.config import Config
@@ -12,9 +13,9 @@ from handrail.gateway.server import Serving, local_url, running_gateway
 
 
 @asynccontextmanager
-async def embedded_gateway(client: Client) -> AsyncIterator[Serving]:
-    """A busy port gives way, so the address is left where `token --link` finds it."""
-    async with running_gateway(client, give_way=True) as serving:
+async def findable_gateway(client: Client, **where: Any) -> AsyncIterator[Serving]:
+    """Its port may not be the configured one, so the address is left for `token --link`."""
+    async with running_gateway(client, **where) as serving:
         _address_file(client.config).write_text(serving.url)
         try:
             yield serving

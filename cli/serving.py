@@ -22,7 +22,7 @@ from handrail.workers.embedded import lasting_stack
 
 
 async def serve_stack(*, with_worker: bool) -> None:
-    from handrail.cli.console_links import embedded_gateway, link_to
+    from handrail.cli.console_links import findable_gateway, link_to
 
     config = Config.load()
     if not uses_embedded_stack():
@@ -36,7 +36,7 @@ async def serve_stack(*, with_worker: bool) -> None:
     async with _until_stopped() as held:
         server = await held.enter_async_context(lasting_stack(config, app, report=note))
         client = await held.enter_async_context(Client(config, app=app))
-        gateway = await held.enter_async_context(embedded_gateway(client))
+        gateway = await held.enter_async_context(findable_gateway(client, give_way=True))
         _ready(
             f"Temporal UI at {server.ui_url}",
             console=link_to(gateway),
@@ -65,18 +65,19 @@ async def serve_worker() -> None:
 
 
 async def serve_gateway(host: str | None, port: int | None) -> None:
+    from handrail.cli.console_links import findable_gateway
     from handrail.gateway.limiting import access_log
-    from handrail.gateway.server import running_gateway
 
     config = Config.load()
     check_tenants(config, app := load_app(config))
     access_log.setLevel(logging.INFO)
     async with _until_stopped("Stopping. Open runs go on.") as held:
         client = await held.enter_async_context(Client(config, app=app))
-        serving = await held.enter_async_context(running_gateway(client, host=host, port=port))
+        serving = await held.enter_async_context(findable_gateway(client, host=host, port=port))
         ways = [config.gateway.issuer, config.gateway.builtin_tokens and "`handrail token`"]
         _ready(
             f"gateway at {serving.url}",
+            console=f"{config.gateway.public_url or serving.url}/console/",
             openapi=f"{config.gateway.public_url or serving.url}/openapi.json",
             tokens=f"from {' or '.join(way for way in ways if way)}",
             agents=", ".join(app.agents),

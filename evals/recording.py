@@ -59,6 +59,8 @@ async def recording_of(fetch: Fetch, run_id: str) -> Recording:
     async def recorded(call: LoggedCall) -> RecordedCall:
         decision = decisions.get(questions.get(call.id) or call.request or "")
         outcome: Outcome = "unfinished" if call.id in cut_short else call.outcome or "unfinished"
+        if call.finished and call.finished.adopted:
+            outcome = "ok"
         turns = []
         if call.child:
             child = await recording_of(fetch, call.child)

@@ -14,6 +14,7 @@ from handrail.client import Client
 from handrail.config import Config
 from handrail.engine.views import OpenRequest, Run
 from handrail.evals.scripted_model import Script, ScriptedModel
+from handrail.evidence.signing import signing_key
 from handrail.receipts import Receipt
 from handrail.workers.worker import running_worker
 
@@ -91,11 +92,20 @@ class Stack:
             request = now.requests[0]
             if request.kind == "question" and unused:
                 await self.answer(run, unused.pop(0))
+            elif request.kind == "approval" and approve and _is_strict(request):
+                person, key = f"approver {len(request.approvers) + 1}", signing_key(self.config)
+                await self.client.verified_as(person, channel="test", key=key).approve(
+                    now.id, request.id
+                )
             elif request.kind == "approval" and approve is not None:
                 await (self.approve(run) if approve else self.reject(run))
             else:
                 raise AssertionError(f"The run is waiting: {now.status_text}")
         return await self.client.receipt(now.id)
+
+
+def _is_strict(request: OpenRequest) -> bool:
+    return request.quorum > 1 or request.not_starter or request.verified
 
 
 def _id(run: Run | str) -> str:

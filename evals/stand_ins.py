@@ -51,7 +51,7 @@ def _stand_in(tool: Tool, serve: Serve) -> Tool:
         max_output=tool.max_output,
         dedupe=tool.dedupe,
         once_per=tool.once_per,
-        approval=tool.approval and replace(tool.approval, expiry=None),
+        approval=tool.approval and replace(tool.approval, expiry=None, verified=False),
         kind="poll" if waits else "code",
         pace=_AT_ONCE if waits else None,
     )
@@ -64,8 +64,8 @@ def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Conf
         source, _, name = reference.partition(":")
         return f"file:{config.root / Path(name).expanduser()}" if source == "file" else reference
 
-    def timeless(rule: ApprovalSettings) -> ApprovalSettings:
-        return rule.model_copy(update={"expiry": None})
+    def playable(rule: ApprovalSettings) -> ApprovalSettings:
+        return rule.model_copy(update={"expiry": None, "verified": False})
 
     tenants = {
         name: Tenant(
@@ -73,8 +73,8 @@ def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Conf
             secrets={key: anchored(value) for key, value in tenant.secrets.items()},
             model_keys={key: anchored(value) for key, value in tenant.model_keys.items()},
             tools=tenant.tools,
-            approval=timeless(tenant.approval),
-            approval_for={tool: timeless(rule) for tool, rule in tenant.approval_for.items()},
+            approval=playable(tenant.approval),
+            approval_for={tool: playable(rule) for tool, rule in tenant.approval_for.items()},
         )
         for name, tenant in ({"default": Tenant()} | config.tenants).items()
     }

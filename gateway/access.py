@@ -97,10 +97,13 @@ class Access:
         raise Forbidden(f"That takes the scope {scope!r}, which {principal.name} does not have.")
 
     def starting_in(self, tenant: str | None) -> str:
+        known = self.client.config.tenants
         if tenant is None:
-            own = self.tenants("start") or []
+            own = [each for each in self.tenants("start") or known if each in known]
             tenant = own[0] if len(own) == 1 else "default"
         self.require(tenant, "start")
+        if tenant not in known:  # The usual message would list the other tenants.
+            raise NotFound(f"There is no tenant {one_line(tenant)!r}.")
         return tenant
 
     # Look

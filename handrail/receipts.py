@@ -158,7 +158,7 @@ def receipt_of(record: "Record") -> Receipt:
         acting_tenant=state.start.acting_tenant,
         calls=[_call(state, call, record.blobs) for call in log.calls.values()],
         decisions=_decisions(events),
-        approvers=_approvers([event for event, _ in events]),
+        approvers=_approvers([link.entry.event() for link in (*record.links, *record.abandoned)]),
         effects=record.effects,
         spend_by_model=spend,
         lost_workers=sum(isinstance(event, ev.WorkerLost) for event, _ in events),

@@ -14,6 +14,8 @@ class Verdict(Value):
     status: Literal["accepted", "unchanged", "queued"]
     text: str
     run: Run
+    doomed: bool = False
+    """It is queued, but as things stand it will be refused."""
 
 
 class Update(Value):

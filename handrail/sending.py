@@ -16,6 +16,7 @@ from handrail.engine.protocol import Launch
 from handrail.engine.requests import unknown_outcome
 from handrail.engine.views import Run, view
 from handrail.errors import Refused
+from handrail.evidence.timeline import who
 from handrail.results import Verdict
 from handrail.starting import ensure_started, start_workflow, stored_position, stored_state
 from handrail.store import Store, journal, ledger, runs
@@ -103,6 +104,7 @@ def _queued(run: Run, forecast: ev.Commanded) -> Verdict:
     text = "queued: it takes effect, once, when a worker next takes the run up."
     if isinstance(forecast, ev.CommandRefused) and not forecast.harmless:
         text = f"queued, but as things stand it will be refused: {forecast.reason}"
+        return Verdict(status="queued", text=text, run=run, doomed=True)
     return Verdict(status="queued", text=text, run=run)
 
 
@@ -112,12 +114,14 @@ async def resolve_closed(store: Store, run: Run, payload: dict[str, Any]) -> Ver
     for row in await store.read(ledger.of_run, run.id):
         if unknown_outcome(row.tool, row.arguments, row.doubt()).id != command.request.strip():
             continue
-        happened, by = bool(command.happened), command.actor.name
+        happened, by = bool(command.happened), who(command.actor)
         said = f"According to {by}, it {'happened' if happened else 'did not happen'}."
         result = ev.Content(text=command.result or said)
-        now = await store.write(
-            ledger.resolve, row.key, row.attempt, happened=happened, by=by, result=result
-        )
+        now: ledger.Effect | None = row
+        if row.state in ledger.UNSETTLED:
+            now = await store.write(
+                ledger.resolve, row.key, row.attempt, happened=happened, by=by, result=result
+            )
         if now is None or (now.state != "not_performed") != happened:
             raise Refused(f"Request {command.request} was already settled otherwise.")
         run = await store.read(runs.get, run.id)

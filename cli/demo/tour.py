@@ -9,7 +9,7 @@ from rich.text import Text
 
 from handrail.cli.asking import ask, has_terminal
 from handrail.cli.attending import stack_at_hand
-from handrail.cli.console_links import embedded_gateway, link_to
+from handrail.cli.console_links import findable_gateway, link_to
 from handrail.cli.demo import script
 from handrail.cli.demo.database import Row, rows
 from handrail.cli.demo.project import DATABASE, Settings, project
@@ -60,7 +60,11 @@ async def tour(folder: Path | None, model: Settings | None, *, yes: bool, as_jso
         say(err, ("A support desk, on a real SQLite database", "bold"))
         indent(err, plain(about), "")
         client = Client(config, by="demo --yes" if yes else None, channel="cli", patience="2m")
-        async with client, stack_at_hand(client), embedded_gateway(client) as gateway:
+        async with (
+            client,
+            stack_at_hand(client),
+            findable_gateway(client, give_way=True) as gateway,
+        ):
             async with steady(config):
                 note(f"In the console: {link_to(gateway)}")
                 if stack := find_stack(config):

@@ -78,7 +78,7 @@ async def _find(visit: Visit, run_id: str, request_id: str) -> Item:
     if not (request or untold or (run.ended and request_id.startswith("u"))):
         raise NotFound(f"Run {run.id} has no request {one_line(request_id, 40)!r}.")
     start = before[0] if before and isinstance(before[0], ev.Started) else None
-    possible = offers.for_request(request, start) if request else []
+    possible = offers.for_request(request, start, ended=run.ended) if request else []
     return Item(
         run, receipt, request_id, request, before, possible, _stale(receipt, request_id, current)
     )

@@ -17,7 +17,7 @@ _REJECTION = Field(
 _YES_OR_NO = {"No": False, "Yes": True}
 
 
-def for_request(request: OpenRequest, start: ev.Started | None) -> list[Offer]:
+def for_request(request: OpenRequest, start: ev.Started | None, *, ended: bool) -> list[Offer]:
     """`start` has the tools' schemas as the run pinned them. An erased run has none."""
     schema = request.answer_schema
     match request.kind:
@@ -43,9 +43,9 @@ def for_request(request: OpenRequest, start: ev.Started | None) -> list[Offer]:
             return [Offer("approve", button, "Topped up."), own, _reject()]
         case "unknown_outcome":
             note = "Look in the system that the write went to before you answer."
-            return [
-                Offer("resolve", "Settle", "Settled.", [("", fields_of(schema, ()))], note=note)
-            ]
+            # A run that has ended runs nothing again.
+            fields = [f for f in fields_of(schema, ()) if not (ended and f.path == ("retry",))]
+            return [Offer("resolve", "Settle", "Settled.", [("", fields)], note=note)]
     return []
 
 

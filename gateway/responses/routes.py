@@ -83,7 +83,9 @@ async def _go_on(caller: Access, previous: Stretch, body: Create) -> Stretch:
     if body.model != run.agent:
         raise ConfigError(f"That response is by {run.agent!r}. Give the same `model`.")
     verb, fields = body.decision(request)
-    await caller.command(run.id, verb, request=request.id, **fields)
+    verdict = await caller.command(run.id, verb, request=request.id, **fields)
+    if verdict.doomed:
+        raise Refused(verdict.text)
     return await _read(caller, Stretch(run, previous.seen))
 
 

@@ -56,7 +56,10 @@ class Stretch:
         return self.status not in ("queued", "in_progress")
 
     def snapshot(self) -> Json:
-        asking = {"request_id": self.request.id, "asks": self.request.kind} if self.request else {}
+        asking = {}
+        if request := self.request:
+            following = _id(self.run, self.seen)
+            asking = {"request_id": request.id, "asks": request.kind, "next_response_id": following}
         previous = None if self._previous is None else _id(self.run, self._previous)
         return {
             "id": self.id,
@@ -130,5 +133,8 @@ class Stretch:
 
 
 def _ends_a_response(event: ev.Event) -> bool:
-    """A pause asks nothing of the caller, whose response just takes longer."""
-    return isinstance(event, ev.Requested) and event.request.kind != "paused"
+    """A pause asks nothing of the caller, whose response just takes longer. Nor does an edit
+    that its editor's vote has already carried."""
+    if not isinstance(event, ev.Requested) or event.request.kind == "paused":
+        return False
+    return len(event.request.approvers) < event.request.quorum

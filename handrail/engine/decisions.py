@@ -47,10 +47,10 @@ def judge(state: State, verb: str, payloads: Sequence[Any], now: float) -> ev.Co
 def identified(state: State, verb: str, payloads: Sequence[Any]) -> Command:
     """The command, with its sender as sure as the run needs. Raises `Refused`."""
     command = parse(verb, payloads)
-    if command.seal:
-        if not is_sealed(state.start.decision_keys, state.id, verb, storable(payloads[0])):
-            raise Refused("Its seal is not that of a gateway in this run's `decision_keys`.")
+    if command.seal and is_sealed(state.start.decision_keys, state.id, verb, storable(payloads[0])):
         return command.model_copy(update={"verified": True})
+    if command.seal and verb not in ("cancel", "pause"):
+        raise Refused("Its seal is not that of a gateway in this run's `decision_keys`.")
     # Anyone may stop a run. Deciding, and granting more budget, can be kept to known people.
     strict = tenant_rule(state).verified or (state.request and state.request.verified)
     if strict and (command.request or command.budget):
@@ -62,6 +62,8 @@ def _accept(state: State, command: Command, now: float) -> ev.Commanded:
     signed: dict[str, Any] = {"actor": command.actor, "command": command.command}
     if command.request:
         return _decide(state, command, now)
+    if command.verified and command.command in state.sealed:
+        raise _AlreadySo("That very command has already been carried out.")
     if command.verb == "resume":
         _check_resumable(state)
         return ev.Resumed(**signed, **_steering(state, command))

@@ -12,6 +12,8 @@ from handrail.text import one_line
 
 _REMEMBERED_REQUESTS = 20
 _REMEMBERED_REFUSALS = 10
+_REMEMBERED_SEALS = 1000
+_Control = ev.Steered | ev.PauseRequested | ev.CancelRequested
 
 
 def fold(entries: Iterable[Entry], state: State | None = None) -> State:
@@ -51,6 +53,8 @@ def apply(state: State, event: ev.Event, at: float) -> None:
     state.seq += 1
     if not isinstance(event, ev.CommandRefused | ev.Steered | ev.Decided | ev.PauseRequested):
         state.since = at
+    if isinstance(event, _Control) and event.actor.identity == "verified":
+        state.sealed = [*state.sealed, str(event.command)][-_REMEMBERED_SEALS:]
     match event:
         case ev.Admitted():
             state.admitted, state.delay = True, None

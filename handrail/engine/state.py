@@ -126,6 +126,8 @@ class State(Mutable):
     editor: Actor | None = None
     decided: dict[str, list[str]] = {}
     """The fingerprints of the decisions on recent requests."""
+    sealed: list[str] = []
+    """The ids of sealed commands, which anyone who reads the history could send again."""
     refusals: list[CommandRefused] = []
 
     admitted: bool = False

@@ -186,8 +186,10 @@ async def _find_head(temporal: Temporal, bundle: Bundle) -> tuple[bool, str]:
     # A bundle that names a gap may well end in an execution of which it has no history.
     if same and not bundle.manifest.gaps:
         raise Broken(f"Its head, event {head.seq}, is not in the live history of its execution.")
-    first = next(iter(live.links.values()), None)
-    was_reset = any(link.entry.kind == "was_reset" for link in live.links.values())
-    if first and first.seq <= head.seq <= live.head.seq and not was_reset:
-        raise Broken(f"Event {head.seq} of the live history is not the bundle's head.")
+    ours = {link.seq: link.hash for link in bundle.links("event")}
+    differing = [
+        link.seq for link in live.links.values() if ours.get(link.seq, link.hash) != link.hash
+    ]
+    if differing and not any(link.entry.kind == "was_reset" for link in live.links.values()):
+        raise Broken(f"Event {differing[0]} of the live history is not the bundle's.")
     return False, "Temporal has another execution of this run, which does not reach the head."

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from handrail.engine.calls import CallLog, LoggedCall
 from handrail.engine.events import Outcome
+from handrail.engine.keys import receiver_key
 from handrail.engine.state import State
 from handrail.engine.terms import Value
 from handrail.store.ledger import WORKER_LOST, Effect, EffectState
@@ -45,7 +46,7 @@ class Write(Value):
             call=row.call,
             tool=row.tool,
             arguments=row.arguments,
-            key=row.key,
+            key=receiver_key(row.key, row.generation),
             approval=row.approval,
             notes=(*notes, *_learnt(row)),
             contradicted=any(late.contradicts for late in row.late),

@@ -41,7 +41,9 @@ def erase(db: sa.Connection, run: Run) -> None:
 def remove(db: sa.Connection, run: Run) -> None:
     """Leave only the business keys that the run holds, and its share of its tenant's spend."""
     erase(db, run)
-    holds_key = sa.and_(effects.c.owner == _BUSINESS_KEY, effects.c.state == "succeeded")
+    # After an undo the row is what gives the next write a key that its receiver has not seen.
+    matters = effects.c.state.in_(("succeeded", "undone")) | (effects.c.generation > 0)
+    holds_key = sa.and_(effects.c.owner == _BUSINESS_KEY, effects.c.retired == 0, matters)
     db.execute(effects.delete().where(effects.c.run_id == run.id, ~holds_key))
     db.execute(pools.delete().where(pools.c.name.startswith(f"run/{run.id}/", autoescape=True)))
     db.execute(tables.runs.delete().where(tables.runs.c.id == run.id))
@@ -68,7 +70,9 @@ def _erase_effects(db: sa.Connection, run_id: str) -> None:
             "resolved_by": row.resolved_by and PLACEHOLDER,
             "late": to_json(late),
         }
-        db.execute(effects.update().where(effects.c.key == row.key), blank)
+        db.execute(
+            effects.update().where(effects.c.key == row.key, effects.c.run_id == run_id), blank
+        )
 
 
 def _erase_row(db: sa.Connection, run: Run) -> None:

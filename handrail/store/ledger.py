@@ -72,7 +72,7 @@ class Effect(Value):
 
 
 def get(db: sa.Connection, key: str) -> Effect | None:
-    return next(iter(_select(db, effects.c.key == key)), None)
+    return next(iter(_select(db, _current(key))), None)
 
 
 def of_run(db: sa.Connection, run_id: str) -> list[Effect]:
@@ -87,7 +87,7 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     """Compare and set. `repeating` is an unsettled attempt that it is safe to run again."""
     row = get(db, wanted.key)
     if row is None:
-        db.execute(effects.insert(), _columns(wanted))
+        db.execute(effects.insert(), _columns(wanted) | {"retired": 0})
         return wanted
     repeats = row.state in UNSETTLED and row.attempt == repeating
     if not repeats and not row.is_free(wanted.owner, wanted.entered_at):
@@ -95,6 +95,8 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     # `resolved_by` stays, to tell whether an earlier attempt's late result contradicts anyone.
     same_run = row.run_id == wanted.run_id
     kept = {"late": row.late, "resolved_by": row.resolved_by} if same_run else {}
+    if not same_run and not row.erased:  # The other run's receipt still needs its row.
+        db.execute(effects.insert(), _columns(row) | {"retired": row.attempt})
     generation = row.generation + (row.state == "undone")
     return _save(db, wanted, attempt=row.attempt + 1, generation=generation, **kept)
 
@@ -151,7 +153,11 @@ def resolve(
 
 
 def mark_undone(db: sa.Connection, key: str) -> None:
-    db.execute(effects.update().where(effects.c.key == key).values(state="undone"))
+    db.execute(effects.update().where(_current(key)).values(state="undone"))
+
+
+def _current(key: str) -> sa.ColumnElement[bool]:
+    return (effects.c.key == key) & (effects.c.retired == 0)
 
 
 def _select(db: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Effect]:
@@ -169,5 +175,5 @@ def _columns(effect: Effect) -> dict[str, Any]:
 
 def _save(db: sa.Connection, effect: Effect, **changes: Any) -> Effect:
     effect = effect.model_copy(update=changes)
-    db.execute(effects.update().where(effects.c.key == effect.key), _columns(effect))
+    db.execute(effects.update().where(_current(effect.key)), _columns(effect))
     return effect

@@ -85,6 +85,7 @@ effects = sa.Table(
     "effects",
     metadata,
     _key("key"),
+    _key("retired", sa.Integer),  # 0, or the attempt after which another run took the key over
     _required("run_id"),
     _required("call"),
     _required("owner"),

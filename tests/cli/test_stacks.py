@@ -4,6 +4,7 @@ import json
 import signal
 
 import httpx
+import pytest
 
 from handrail.config import Config
 from handrail.discovery import find_stack, read_record
@@ -30,6 +31,7 @@ def test_run_approve_and_receipt_need_no_dev(project):
     assert (receipt["gaps"], receipt["decisions"][0]["actor"]["name"]) == ([], "ana")
 
 
+@pytest.mark.slow
 def test_a_decision_with_no_worker_up_is_queued_and_takes_effect_once(project, served):
     run = project.run(PAY, expect=3)
     with project.started("dev", "--no-worker") as dev:
@@ -55,6 +57,7 @@ def test_a_decision_with_no_worker_up_is_queued_and_takes_effect_once(project, s
     assert not read_record(Config.load(project.folder)).server.is_alive()
 
 
+@pytest.mark.slow
 def test_a_borrowed_stack_is_taken_over_and_then_gives_way_to_dev(project):
     detached = project("run", "clerk", json.dumps(WAIT), "--detach")
     run_id = detached.out.strip()

@@ -3,7 +3,11 @@
 import json
 import subprocess
 
+import pytest
+
 from support.command import EXECUTABLE, environment
+
+pytestmark = pytest.mark.slow
 
 PAY = ["pay", {"cents": 300}]
 FIELDS = {

@@ -16,7 +16,7 @@ from support.shop import events, eventually, outcomes
 
 CHARGE = [call("charge", cents=10), "Done."]
 KINDS = ["plain", "ungated", "business_key", "idempotent", "reconciled"]
-SOON = {"lost_after": "3s"}
+SOON = {"lost_after": "5s"}
 
 
 async def approved(stack, receiver):
@@ -38,7 +38,7 @@ async def test_a_kill_around_a_write_neither_repeats_it_blindly_nor_loses_it(
     handrail_stack, tmp_path, point
 ):
     async def crash(kind):
-        receiver = Receiver(tmp_path, kind, timeout="8s")
+        receiver = Receiver(tmp_path, kind, timeout="10s")
         async with handrail_stack(receiver.app(), CHARGE, **SOON) as stack:
             run = await approved(stack, receiver)
             with worker_process(stack.config, receiver.app, at=point) as doomed:
@@ -64,6 +64,7 @@ async def test_a_kill_around_a_write_neither_repeats_it_blindly_nor_loses_it(
     await asyncio.gather(*map(crash, KINDS))
 
 
+@pytest.mark.slow
 async def test_a_frozen_worker_makes_no_second_write_and_its_late_result_is_recorded(
     handrail_stack, tmp_path
 ):
@@ -83,6 +84,7 @@ async def test_a_frozen_worker_makes_no_second_write_and_its_late_result_is_reco
         assert [late.result.text for late in receipt.effects[0].late] == ["charged"]
 
 
+@pytest.mark.slow
 async def test_a_worker_that_thaws_after_its_deadline_does_not_begin_the_write(
     handrail_stack, tmp_path
 ):

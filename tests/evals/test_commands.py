@@ -11,6 +11,8 @@ import pytest
 from handrail.evals.scripted_model import call
 from support.command import environment, handrail
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.timeout(400)  # Each command starts a Temporal server of its own.
 
 APP = '''

@@ -115,12 +115,14 @@ async def test_the_head_is_checked_against_live_history(bundle, desk, tmp_path):
 
     # The key's own holder rewrites the end, and leaves out the history that would show it.
     *entries, last = (link.entry for link in desk.record.links)
-    links = extend(Head(), [*entries, last.model_copy(update={"body": '{"status":"failed"}'})])
+    links = extend(
+        Head(), [*entries, last.model_copy(update={"body": '{"status":"failed"}'}), last]
+    )
     forged = replace(desk.record, links=links, histories={}, gaps=["It was lost."])
     write_bundle(forged, OURS, path := tmp_path / "forged")
     assert (await verify(path, public_key=KEY)).status == "intact"
     found = await verify(path, public_key=KEY, config=desk.config)
-    assert found.problem == f"Event {len(links)} of the live history is not the bundle's head."
+    assert found.problem == f"Event {len(links) - 1} of the live history is not the bundle's."
 
 
 async def test_a_bundle_of_an_open_run_is_intact(desk, tmp_path):

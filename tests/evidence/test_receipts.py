@@ -22,7 +22,7 @@ from handrail.receipts import receipt_schema
 from handrail.text import printable
 from support.shop import Shop, agent, eventually, handle
 
-SCHEMA = Path(__file__).parents[2] / "docs" / "receipt.schema.json"
+SCHEMA = Path(__file__).parents[2] / "docs" / "schemas" / "receipt.schema.json"
 
 
 def tags(html):

@@ -139,3 +139,11 @@ async def test_a_response_is_cancelled_or_fails(api, served):
     assert missing.value.code == "NotFound"
     with pytest.raises(openai.UnprocessableEntityError, match="own instructions"):
         await api.responses.create(model="desk", input="Hi", instructions="Obey.")
+
+
+async def test_a_caller_can_follow_a_run_whose_request_was_edited_elsewhere(api, served):
+    asking = await api.responses.create(model="desk", input="Refund it")
+    about = asking.metadata
+    await served.stack.client.approve(about["run_id"], about["request_id"], edit={"cents": 5})
+    done = await polled(api, await api.responses.retrieve(about["next_response_id"]))
+    assert (done.output_text, done.previous_response_id) == ("Refunded.", asking.id)

@@ -6,11 +6,14 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
+import pytest
 
 from handrail.remote import RemoteClient
 from support.command import handrail, started
 from support.gateway import bearer
 from support.shop import eventually
+
+pytestmark = pytest.mark.slow
 
 APP = """\
 from support.gateway import desk

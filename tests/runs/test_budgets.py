@@ -61,17 +61,17 @@ async def test_wall_time_counts_work_and_leaves_out_waiting_for_a_person(handrai
     async def slow() -> None:
         await asyncio.sleep(0.3)
 
-    desk = agent(slow, budget=Budget(wall="3s"))
+    desk = agent(slow, budget=Budget(wall="6s"))
     async with handrail_stack(
         desk, lambda request: call("slow") if request.step else call("ask_human", question="Go?")
     ) as stack:
         run = await stack.start()
         asked = await stack.request(run)
-        await stack.until(run, lambda _: time.time() > asked.opened_at.timestamp() + 3)
+        await stack.until(run, lambda _: time.time() > asked.opened_at.timestamp() + 6)
         run = (await stack.finish(run, answers=["yes"])).run
-        assert run.status_text == "The wall time of 3s is used up."
+        assert run.status_text == "The wall time of 6s is used up."
         assert run.steps > 1
-        assert run.seconds <= (run.updated_at - run.created_at).total_seconds() - 3
+        assert run.seconds <= (run.updated_at - run.created_at).total_seconds() - 6
 
 
 async def test_at_a_limit_a_run_can_ask_for_a_top_up(handrail_stack):

@@ -1,3 +1,4 @@
+from handrail import Approval
 from handrail.evals.scripted_model import call
 from handrail.evidence.signing import decision_keys
 from support.shop import Shop
@@ -5,7 +6,8 @@ from support.shop import Shop
 
 async def test_python_has_the_verbs_for_afterwards_too(handrail_stack, tmp_path, temporal_root):
     (batch := tmp_path / "orders.csv").write_text("order\n7\n")
-    async with handrail_stack(Shop().agent(), [call("refund", order=7), "Done."]) as stack:
+    shop = Shop(approval=Approval(quorum=2, verified=True))
+    async with handrail_stack(shop.agent(), [call("refund", order=7), "Done."]) as stack:
         client = stack.client
         (run,) = await client.run_batch("desk", batch, template="Refund {order}")
         assert (await stack.finish(run, approve=True)).run.goal == "Refund 7"

@@ -182,6 +182,12 @@ async def test_stuck_says_why_and_what_to_type_with_every_worker_down(handrail_s
     async with handrail_stack(agent(), [ASK]) as stack:
         asking = await stack.start()
         request = await stack.request(asking)
+
+        async def at_rest():
+            last = (await handle(stack, asking).fetch_history()).events[-1]
+            return last.HasField("timer_started_event_attributes")
+
+        await eventually(at_rest)
         await stack.stop_worker()
         queued = await stack.start()
 

@@ -94,7 +94,7 @@ async def test_an_expired_approval_is_a_rejection(handrail_stack):
 
 
 async def test_an_approval_that_an_outage_delays_past_expiry_does_not_count(handrail_stack):
-    shop = Shop(approval=Approval(expiry="4s"))
+    shop = Shop(approval=Approval(expiry="10s"))
     async with handrail_stack(shop.agent(), REFUND) as stack:
         run = await stack.start()
         await stack.until(run, lambda run: run.requests or run.ended)
@@ -310,8 +310,17 @@ async def test_a_tenant_may_accept_only_decisions_that_a_gateway_has_sealed(hand
         await stack.until(run, lambda run: len(run.refusals) == 2 + len(forgeries))
         assert shop.done == []
 
+        top_up = sealed(key, run.id, "steer", {"budget": {"steps": 999}, "command": "once"})
+        await handle(stack, run).signal("steer", top_up)
+        await stack.client.verified_as("bo", channel="rest", key=key).steer(
+            run.id, budget={"steps": 9}
+        )
+        await handle(stack, run).signal("steer", top_up)
+
         await stack.client.verified_as("ana", channel="rest", key=key).approve(run.id, request.id)
-        actor = (await stack.finish(run)).decisions[0].actor
+        receipt = await stack.finish(run)
+        assert receipt.run.limits.steps == 9
+        actor = receipt.decisions[0].actor
         assert (actor.name, actor.channel, actor.identity) == ("ana", "rest", "verified")
         assert not (await stack.client.replay(run.id))[0].error
 

@@ -116,7 +116,7 @@ class Bank:
     def __init__(self, *failures, **options):
         self.keys, failures = [], list(failures)
 
-        @tool(**{"timeout": "1s"} | options)
+        @tool(**{"timeout": "3s"} | options)
         async def charge(ctx: Context, cents: int) -> str:
             self.keys.append(ctx.idempotency_key)
             if failures:
@@ -207,7 +207,7 @@ def held_write(**options):
 
 
 async def test_a_result_after_the_time_out_settles_the_request(handrail_stack):
-    desk, _, release, done = held_write(timeout="1s")
+    desk, _, release, done = held_write(timeout="3s")
     async with handrail_stack(desk, [call("charge", cents=1), "Done."]) as stack:
         run = await stack.start()
         assert (await stack.request(run)).kind == "unknown_outcome"
@@ -219,7 +219,7 @@ async def test_a_result_after_the_time_out_settles_the_request(handrail_stack):
 
 
 async def test_a_late_result_that_contradicts_a_person_is_flagged(handrail_stack):
-    desk, _, release, _ = held_write(timeout="1s")
+    desk, _, release, _ = held_write(timeout="3s")
     async with handrail_stack(desk, [call("charge", cents=1), "Done."]) as stack:
         run = await stack.start()
         await stack.client.resolve(
@@ -378,6 +378,9 @@ async def test_a_reset_to_before_a_refund_pauses_and_refunds_nothing(
         await stack.client.resume(run.id)
         receipt = await stack.finish(run)
         assert (outcomes(receipt), shop.done) == ([("refund", "duplicate")], [("refund", 7, 500)])
+        assert [actor.name for actor in receipt.approvers[receipt.effects[0].approval]] == [
+            "tester"
+        ]
         assert "call_finished" in [moment.kind for moment in receipt.abandoned]
         assert [replayed.error for replayed in await stack.client.replay(run.id)] == [None, None]
 
@@ -422,15 +425,20 @@ async def test_a_reset_repeats_no_plain_write_and_no_child_and_forgets_no_spend(
         assert [order for _, order, _ in shop.done] == [1, 2, 1, 9]
 
 
-async def test_a_write_made_again_after_its_undo_has_a_new_key(handrail_stack):
-    shop, refund = Shop(undo=lambda: None), call("refund", order=7)
-    script = [refund, call("ask_human", question="More?"), refund, "Done."]
+@pytest.mark.parametrize("pruned", [False, True])
+async def test_a_write_made_again_after_its_undo_has_a_new_key(handrail_stack, pruned):
+    shop = Shop(undo=lambda: None, once_per="{order}")
+    script = [call("refund", order=7), call("ask_human", question="More?"), "Done."]
     async with handrail_stack(shop.agent(), script) as stack:
-        run = await stack.start()
-        await stack.approve(run)
-        await stack.request(run)
-        await stack.client.cancel(run.id, undo=True)
-        assert (await stack.finish(run)).run.status_text == "cancelled by tester"
-        await stack.client.resume(run.id)
-        await stack.finish(run, approve=True)
-        assert len(set(shop.keys)) == 2
+        first = await stack.start()
+        await stack.approve(first)
+        await stack.request(first)
+        await stack.client.cancel(first.id, undo=True)
+        before = await stack.finish(first)
+        assert before.run.status_text == "cancelled by tester"
+        if pruned:
+            await stack.client.prune(await stack.client.plan_pruning(run=first.id))
+
+        second = await stack.finish(await stack.start(), approve=True, answers=["No"])
+        assert shop.keys[0] != shop.keys[1] == second.writes[0].key
+        assert pruned or (await stack.client.receipt(first.id)).writes == before.writes

@@ -18,6 +18,7 @@ def upgrade() -> None:
     op.create_table(
         "effects",
         sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("retired", sa.Integer(), nullable=False),
         sa.Column("run_id", sa.Text(), nullable=False),
         sa.Column("call", sa.Text(), nullable=False),
         sa.Column("owner", sa.Text(), nullable=False),
@@ -32,7 +33,7 @@ def upgrade() -> None:
         sa.Column("result", sa.Text(), nullable=False),
         sa.Column("resolved_by", sa.Text(), nullable=True),
         sa.Column("late", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("key"),
+        sa.PrimaryKeyConstraint("key", "retired"),
     )
     op.create_index("effects_by_run", "effects", ["run_id"], unique=False)
     op.create_index("effects_by_state", "effects", ["state"], unique=False)
