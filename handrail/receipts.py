@@ -231,7 +231,8 @@ def _approvers(events: list[ev.Event]) -> dict[str, list[ev.Actor]]:
             approvers[event.request.id] = list(event.request.approvers)
         elif isinstance(event, ev.Decided) and event.verdict == "approve" and not event.edits:
             approvers.get(event.request, []).append(event.actor)
-    return approvers
+    # A reset delivers a signal again, so one vote can stand on two branches.
+    return {request: list(dict.fromkeys(actors)) for request, actors in approvers.items()}
 
 
 def _decisions(events: list[tuple[ev.Event, float]]) -> list[DecisionReceipt]:
