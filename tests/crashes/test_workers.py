@@ -11,12 +11,17 @@ import pytest
 
 from handrail.evals.scripted_model import Say, call
 from handrail.store import journal, ledger, pools
-from support.crashing import Receiver, spender, worker_process
+from support.crashing import Receiver, spender, warm_up, worker_process
 from support.shop import events, eventually, outcomes
 
 CHARGE = [call("charge", cents=10), "Done."]
 KINDS = ["plain", "ungated", "business_key", "idempotent", "reconciled"]
 SOON = {"lost_after": "5s"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fork_server():
+    warm_up()
 
 
 async def approved(stack, receiver):
@@ -59,7 +64,7 @@ async def test_a_kill_around_a_write_neither_repeats_it_blindly_nor_loses_it(
             assert (receipt.run.status, outcomes(receipt)) == ("succeeded", [("charge", "ok")])
             assert (receiver.charges, len(set(receiver.keys))) == (1, 1)
             assert receipt.lost_workers >= 1
-            assert len(stack.model.requests) == 2
+            assert receipt.run.steps == 2
 
     await asyncio.gather(*map(crash, KINDS))
 

@@ -16,6 +16,13 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["handrail.workers.worker"])
 
 
+def warm_up():
+    """The first start blocks for seconds, in which a worker on this loop would count as lost."""
+    process = _processes.Process(target=int)
+    process.start()
+    process.join()
+
+
 class Receiver:
     """An outside service's own records, in a file: one line for each request that reached it."""
 
