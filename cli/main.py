@@ -11,9 +11,11 @@ from typer.core import TyperGroup
 
 from handrail.cli import (
     afterwards,
+    connectors,
     control,
     decide,
     doctor,
+    drill,
     evaluating,
     gateway,
     look,
@@ -23,12 +25,12 @@ from handrail.cli import (
 from handrail.cli.plumbing import Exit, print_json
 
 _PANELS = {
-    "Set up": (set_up, gateway, doctor),
+    "Set up": (set_up, gateway, connectors, doctor),
     "Start": (start,),
     "Look": (look,),
     "Decide": (decide,),
     "Control": (control,),
-    "Afterwards": (afterwards, evaluating),
+    "Afterwards": (afterwards, evaluating, drill),
 }
 
 

@@ -1,0 +1,5 @@
+"""`handrail connectors`: review and check what MCP servers may do."""
+
+import typer
+
+commands = typer.Typer()
