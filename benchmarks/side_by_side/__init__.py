@@ -1,0 +1,1 @@
+"""One scripted agent on Handrail and on other durable runtimes, measured in one sitting."""
