@@ -15,6 +15,7 @@ from handrail.engine import events as ev
 from handrail.engine import requests
 from handrail.engine.keys import key_is_fixed
 from handrail.engine.state import PendingCall
+from handrail.engine.terms import MAIN_QUEUE
 from handrail.errors import InvalidArguments, Refused
 from handrail.text import byte_size, clip, printable, to_json
 from handrail.tools import Tool
@@ -24,10 +25,11 @@ from handrail.tools import Tool
 class _Preview:
     text: str = ""
     declined: bool = False
+    digest: str = ""
 
-    @property
-    def digest(self) -> str:
-        return sha256(self.text)[:32] if self.text else ""
+    @classmethod
+    def of(cls, text: str, *, declined: bool = False) -> "_Preview":
+        return cls(text, declined, sha256(text)[:32] if text else "")
 
 
 def propose(session: Session, call: PendingCall) -> None:
@@ -37,6 +39,20 @@ def propose(session: Session, call: PendingCall) -> None:
         return session.finish(call, "refused", f"A draft run may propose at most {most} KB.")
     text = "Recorded as a proposal. This is a draft run, so nothing was changed."
     return session.finish(call, "proposed", text)
+
+
+async def preview(session: Session, call: PendingCall) -> None:
+    (seen,) = await _previews(session, [(call, call.arguments)])
+    changed = session.state.editor and await moved(session, [call], session.state.terms(call).queue)
+    session.record(
+        ev.Previewed(
+            call=call.id,
+            text=clip(seen.text, limits.PREVIEW_BYTES),
+            digest=seen.digest,
+            declined=seen.declined,
+            moved=bool(changed),
+        )
+    )
 
 
 async def ask_approval(session: Session, calls: list[PendingCall]) -> None:
@@ -74,14 +90,16 @@ async def ask_approval(session: Session, calls: list[PendingCall]) -> None:
         )
         for call, given, preview in zip(calls, arguments, previews, strict=True)
     ]
-    seen_all = state.editor and all(call.shown for call in calls)
-    editor = state.editor if seen_all and not await moved(session, calls) else None
+    as_seen = all(c.shown and not (c.previewed and c.previewed.moved) for c in calls)
+    stands = state.editor and as_seen and not await moved(session, calls, MAIN_QUEUE)
+    editor = state.editor if stands else None
     return session.record(requests.approval(state, changes, editor=editor, now=time.time()))
 
 
-async def moved(session: Session, calls: list[PendingCall]) -> PendingCall | None:
-    """The first of `calls` whose preview is no longer the one that the approver saw."""
-    shown = [(call, call.shown) for call in calls if call.shown and call.shown.preview_digest]
+async def moved(session: Session, calls: list[PendingCall], queue: str) -> PendingCall | None:
+    """The first of `calls` on `queue` whose preview is no longer the one that the approver saw."""
+    here = [call for call in calls if call.shown and session.state.terms(call).queue == queue]
+    shown = [(call, call.shown) for call in here if call.shown and call.shown.preview_digest]
     previews = await _previews(session, [(call, change.arguments) for call, change in shown])
     pairs = zip(shown, previews, strict=True)
     return next((call for (call, seen), now in pairs if seen.preview_digest != now.digest), None)
@@ -97,10 +115,12 @@ async def _previews(
 
 
 async def _preview(session: Session, call: PendingCall, arguments: dict[str, Any]) -> _Preview:
+    if made := call.previewed:
+        return _Preview(made.text, made.declined, made.digest)
     try:
         tool: Tool = todays_tool(session, call)
     except Refused as error:
-        return _Preview(str(error))
+        return _Preview.of(str(error))
     if tool.preview is None:
         return _Preview()
     returned = await invoke(tool, tool.preview, context_for(session, call), arguments)
@@ -108,8 +128,8 @@ async def _preview(session: Session, call: PendingCall, arguments: dict[str, Any
         returned = await asyncio.to_thread(_rendered, returned.value)
     text = returned.text(session.services.vault)
     if returned.error and not returned.declined:
-        return _Preview(f"(The preview failed: {text})")
-    return _Preview(text, returned.declined)
+        return _Preview.of(f"(The preview failed: {text})")
+    return _Preview.of(text, declined=returned.declined)
 
 
 def _rendered(value: Any) -> Returned:

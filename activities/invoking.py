@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import copy
 import inspect
 import json
 import threading
@@ -89,7 +90,7 @@ class Invocation:
     def __init__(self, function: Callable[..., Any], ctx: Context, *arguments: Any) -> None:
         self._in_thread = not inspect.iscoroutinefunction(function)
         # The function gets its own copy, so that it cannot change what was approved.
-        copies = json.loads(json.dumps(arguments))
+        copies = copy.deepcopy(arguments)
         self.task = asyncio.create_task(self._run(function, ctx, *copies))
 
     async def within(self, seconds: float) -> Returned:

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Literal, assert_never
+from typing import assert_never
 
 from temporalio import activity
 
@@ -21,7 +21,7 @@ from handrail.activities import (
 )
 from handrail.activities.session import Interrupted, Session
 from handrail.engine import events as ev
-from handrail.engine import policy
+from handrail.engine import policy, protocol
 from handrail.engine.protocol import Next
 from handrail.engine.requests import describe
 from handrail.engine.views import standing
@@ -47,10 +47,11 @@ async def proceed(session: Session, *, writing: bool) -> Next:
         if isinstance(step, policy.Wait | policy.Close):
             return await _rest(session, step)
         if not share.take(step):
-            kind: Literal["write", "advance"] = (
-                "write" if isinstance(step, policy.Write) else "advance"
+            return Next(
+                do="write" if policy.may_write(state, step) else "advance",
+                summary=_summary(session, step),
+                queue=policy.queue_of(state, step),
             )
-            return Next(do=kind, summary=_summary(session, step))
         with suppress(Interrupted):
             await _carry_out(session, step)
 
@@ -74,11 +75,14 @@ class _Share:
             return False
         if isinstance(step, policy.Record):
             return True
-        if isinstance(step, policy.Write) != self._writing or (self._steps and self._is_spent()):
+        writes = policy.may_write(session.state, step)
+        if writes != self._writing or (self._steps and self._is_spent()):
+            return False
+        if not _serves(session, policy.queue_of(session.state, step)):
             return False
         self._steps += 1
         # An admission is reported at once, so that a run does not show as queued while it works.
-        self._over = isinstance(step, policy.Write | policy.Admit)
+        self._over = writes or isinstance(step, policy.Admit)
         return True
 
     def _is_spent(self) -> bool:
@@ -90,7 +94,14 @@ class _Share:
         )
 
 
+def _serves(session: Session, queue: str) -> bool:
+    main = session.services.config.task_queue
+    return activity.info().task_queue == protocol.task_queue(main, queue)
+
+
 async def _catch_up(session: Session) -> None:
+    if session.state.unserved and _serves(session, session.state.unserved):
+        session.record(ev.Served())
     if (attempt := activity.info().attempt) > 1 and not session.state.end:
         session.record(ev.WorkerLost(attempt=attempt - 1))
     if session.was_reset and not session.state.end:
@@ -120,10 +131,15 @@ async def _carry_out(session: Session, step: policy.Work) -> None:
             return await reads.read(session, calls)
         case policy.Propose(call):
             return change_sets.propose(session, call)
+        case policy.Preview(call):
+            return await change_sets.preview(session, call)
         case policy.AskApproval(calls):
             return await change_sets.ask_approval(session, calls)
         case policy.Write(call):
             return await writes.write(session, call)
+        case policy.GoOn(call):
+            go_on = writes.go_on if session.state.terms(call).writes else reads.go_on
+            return await go_on(session, call)
         case policy.Reconcile(call):
             return await ledger_rows.reconcile(session, call)
         case policy.Settle(call):
@@ -155,6 +171,10 @@ def _summary(session: Session, step: policy.Work) -> str:
     match step:
         case policy.Write(call) | policy.Builtin(call):
             return f"undo {call.tool}" if call.undo else call.tool
+        case policy.GoOn(call):
+            return f"go on with {call.tool}"
+        case policy.Preview(call):
+            return f"preview {call.tool}"
         case policy.Read(calls):
             return ", ".join(dict.fromkeys(call.tool for call in calls))[:200]
     return f"step {session.state.turn + 1} on {session.state.model}"

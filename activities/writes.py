@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from handrail.activities import change_sets, ledger_rows
+from handrail.activities import change_sets, ledger_rows, suspensions
 from handrail.activities.invoking import Invocation, Returned, context_for, todays_tool
 from handrail.activities.session import Session
 from handrail.engine import events as ev
@@ -36,7 +36,7 @@ async def write(session: Session, call: PendingCall) -> None:
         if row:
             return await ledger_rows.defer_to(session, call, row)
         return session.finish(call, "refused", str(error))
-    if not row and (changed := await change_sets.moved(session, session.state.calls)):
+    if not row and (changed := await change_sets.moved(session, session.state.calls, tool.queue)):
         return session.record(ev.PreviewChanged(call=changed.id))
 
     session.services.at_point("before_ledger", call.tool)
@@ -46,8 +46,43 @@ async def write(session: Session, call: PendingCall) -> None:
     )
     if entered is None:  # Another run was first. The next step reads what it left.
         return None
-    attempt = _Attempt(session, call, entered, follows_doubt=repeating is not None)
-    await _to_the_end(asyncio.create_task(attempt.run(function, arguments)))
+    return await _perform(session, call, entered, function, arguments, entered.deadline)
+
+
+async def go_on(session: Session, call: PendingCall) -> None:
+    """Take up a write that was suspended. Its row has been in flight all the while."""
+    suspended, row = call.suspended, await ledger_rows.row_of(session, call)
+    assert suspended
+    if not row or not row.owner:  # Someone said, while the run was closed, that it did not happen.
+        return await ledger_rows.conclude(session, call, "not_performed", "It was given up on.")
+    as_left = ("in_flight", ledger_rows.owner_of(session.state, call), suspended.deadline)
+    if (row.state, row.owner, row.deadline) != as_left:
+        return await ledger_rows.defer_to(session, call, row)
+    try:
+        hook, arguments, seconds = suspensions.hook_of(session, call)
+    except Refused as error:
+        await _Attempt(session, call, row).report(Returned(error=error))
+        return await ledger_rows.defer_to(session, call, row)
+    until = time.time() + seconds
+    if not suspended.repeatable:
+        seen = row
+        if not (row := await session.transact(lambda db: ledger.extend(db, seen, until))):
+            return None
+    return await _perform(session, call, row, hook, arguments, until)
+
+
+async def _perform(
+    session: Session,
+    call: PendingCall,
+    entered: Effect,
+    function: Callable[..., Any],
+    arguments: list[Any],
+    until: float,
+) -> None:
+    attempt = _Attempt(session, call, entered)
+    await _to_the_end(asyncio.create_task(attempt.run(function, arguments, until)))
+    if attempt.text is None:
+        return await session.stage()
     session.services.at_point("before_report", call.tool)
     row = await ledger_rows.row_of(session, call)
     if row and row.run_id == session.state.id:
@@ -98,34 +133,37 @@ async def _to_the_end(task: asyncio.Task[None]) -> None:
 
 
 class _Attempt:
-    def __init__(
-        self, session: Session, call: PendingCall, row: Effect, *, follows_doubt: bool
-    ) -> None:
+    def __init__(self, session: Session, call: PendingCall, row: Effect) -> None:
+        self._session, self._call = session, call
         self._services = session.services
         self._ctx = context_for(session, call, receiver_key(row.key, row.generation))
         self._row = row
-        self._follows_doubt = follows_doubt
-        self.text = ""
+        self._follows_doubt = call.doubt is not None and call.doubt.happened is None
+        self.text: str | None = None
+        """What it came to. None while it is suspended."""
         session.show(f"{describe(row.tool, row.arguments)}\n")
 
-    async def run(self, function: Callable[..., Any], arguments: list[Any]) -> None:
+    async def run(self, function: Callable[..., Any], arguments: list[Any], until: float) -> None:
         self._services.at_point("before_effect", self._row.tool)
-        left = self._row.deadline - time.time()
+        left = until - time.time()
         if left <= 0:  # This worker was frozen, and others may by now take the write for lost.
-            return await self._report(Returned(error=NotPerformed("Its deadline passed first")))
+            kind = TimeoutError if self._call.suspended else NotPerformed
+            return await self.report(Returned(error=kind("Its deadline passed first")))
         invocation = Invocation(function, self._ctx, *arguments)
         returned = await invocation.within(left)
         self._services.at_point("after_effect", self._row.tool)
         overdue = not invocation.task.done()
-        await self._report(returned)
+        entry = {"key": self._row.key, "deadline": self._row.deadline}
+        if ended := suspensions.take(self._session, self._call, returned, **entry):
+            await self.report(ended)
         if overdue:
             self._services.in_background(self._report_late(invocation.task))
         return None
 
     async def _report_late(self, task: asyncio.Task[Returned]) -> None:
-        await self._report(await task)
+        await self.report(await task)
 
-    async def _report(self, returned: Returned) -> None:
+    async def report(self, returned: Returned) -> None:
         self.text = text = returned.text(self._services.vault)
         state: EffectState = "unknown" if returned.error else "succeeded"
         # That a repeat was not performed says nothing of the attempt before it.

@@ -83,7 +83,9 @@ def _remark(event: ev.Event) -> str | None:
             return "a worker was lost; going on from the record"
         case ev.WasReset():
             return "the workflow was reset"
-        case ev.CallWaiting():
+        case ev.Unserved():
+            return f"waiting for `handrail worker --queue {event.queue}`"
+        case ev.CallWaiting() | ev.CallSuspended():
             return event.text
         case ev.CallbackIssued():
             return f"callback handle {event.handle}"

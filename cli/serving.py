@@ -15,6 +15,8 @@ from handrail.cli.plumbing import line, note, out, silence_temporal
 from handrail.client import Client
 from handrail.config import Config
 from handrail.connection import uses_embedded_stack
+from handrail.engine.protocol import task_queue
+from handrail.engine.terms import MAIN_QUEUE
 from handrail.errors import ConfigError
 from handrail.loading import load_app
 from handrail.pinning import check_tenants
@@ -49,15 +51,18 @@ async def serve_stack(*, with_worker: bool) -> None:
         await server.supervise()
 
 
-async def serve_worker() -> None:
+async def serve_worker(queues: list[str] | None) -> None:
     from handrail.workers.worker import running_worker
 
     config = Config.load()
     app = load_app(config)
     async with _until_stopped() as held:
-        temporal = (await held.enter_async_context(running_worker(config, app))).temporal
+        queues = queues or [MAIN_QUEUE]
+        worker = running_worker(config, app, queues=queues)
+        temporal = (await held.enter_async_context(worker)).temporal
+        names = ", ".join(task_queue(config.task_queue, queue) for queue in queues)
         _ready(
-            f"worker on the task queue {config.task_queue}",
+            f"worker on the task queue {names}",
             temporal=f"{temporal.service_client.config.target_host}, {temporal.namespace}",
             agents=", ".join(app.agents),
         )

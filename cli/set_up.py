@@ -88,13 +88,22 @@ def dev(
     execute(main)
 
 
-@commands.command(epilog=examples("worker"))
-def worker() -> None:
+@commands.command(epilog=examples("worker", "worker --queue hosts"))
+def worker(
+    queue: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Run only the tools that are bound to this queue. All else runs on `main`.",
+            show_default="main",
+        ),
+    ] = None,
+) -> None:
     """Run a worker, on the Temporal that is configured or that of `dev`."""
 
     async def main() -> None:
         from handrail.cli.serving import serve_worker
 
-        await serve_worker()
+        await serve_worker(queue)
 
     execute(main)

@@ -36,9 +36,11 @@ class Stack:
     def client_of(self, person: str) -> Client:
         return Client(self.config, app=self.app, by=person, patience=PATIENCE_SECONDS)
 
-    async def start_worker(self, app: App | None = None, config: Config | None = None) -> None:
+    async def start_worker(
+        self, app: App | None = None, config: Config | None = None, **options: Any
+    ) -> None:
         """Another app or other settings stand for a deploy."""
-        worker = running_worker(config or self.config, app or self.app)
+        worker = running_worker(config or self.config, app or self.app, **options)
         self.services = await self._worker.enter_async_context(worker)
 
     async def stop_worker(self) -> None:

@@ -83,8 +83,7 @@ class Client:
         self._patience = parse_duration(patience)
         self._link = _Link()
         self._seal_with: Ed25519PrivateKey | None = None
-        if app is not None:
-            self.app = app
+        self._given_app = app
 
     async def __aenter__(self) -> Self:
         return self
@@ -107,9 +106,10 @@ class Client:
 
     @cached_property
     def app(self) -> "App":
+        from handrail.connectors.binding import bound
         from handrail.loading import load_app
 
-        return load_app(self.config)
+        return bound(self.config, self._given_app or load_app(self.config))
 
     @asynccontextmanager
     async def temporal(self) -> AsyncIterator["Temporal"]:
@@ -525,7 +525,7 @@ class Client:
     async def doctor(self) -> "doctor.Diagnosis":
         from handrail.workers.doctor import diagnose
 
-        return await diagnose(self.config, vars(self).get("app"))
+        return await diagnose(self.config, self._given_app)
 
 
 def _update(db: Connection, run_id: str, after: int) -> Update:

@@ -3,17 +3,11 @@
 import os
 import re
 import tomllib
-from contextvars import ContextVar
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     ValidationError,
     model_validator,
@@ -22,45 +16,23 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from handrail.approvals import Approval
+from handrail.connectors.settings import ConnectorSettings
 from handrail.engine.terms import Autonomy
 from handrail.errors import ConfigError, NotFound, choices
+from handrail.settings import (
+    Count,
+    Money,
+    Port,
+    Seconds,
+    SecretRef,
+    Section,
+    Url,
+    UrlOrRef,
+    currency_in_force,
+)
 from handrail.text import decode_file, one_line
-from handrail.units import parse_amount, parse_count, parse_duration
 
 FILE_NAME = "handrail.toml"
-
-_currency: ContextVar[str | None] = ContextVar("currency", default=None)
-
-
-def _reference(text: str) -> str:
-    if not re.fullmatch(r"(env|file):.+", text):
-        raise ValueError('write "env:NAME" or "file:PATH", so that the secret is not in this file')
-    return text
-
-
-def _url(text: str) -> str:
-    parts = urlsplit(text.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError('write a whole address, such as "http://127.0.0.1:8000/v1"')
-    if parts.password:
-        raise ValueError("an address may not hold a password; give it as a secret")
-    return text.strip()
-
-
-def _url_or_reference(text: str) -> str:
-    return text if text.startswith(("env:", "file:")) else _url(text)
-
-
-# A bare number in a file could be seconds, minutes or hours, so it is read as text and refused.
-Seconds = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
-Count = Annotated[int, BeforeValidator(parse_count)]
-Money = Annotated[Decimal, BeforeValidator(lambda value: parse_amount(value, _currency.get()))]
-SecretRef = Annotated[str, AfterValidator(_reference)]
-Port = Annotated[int, Field(ge=1, le=65535)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Price(Section):
@@ -72,7 +44,7 @@ class Price(Section):
 
 
 class ModelSettings(Section):
-    base_url: Annotated[str, AfterValidator(_url)]
+    base_url: Url
     model: str
     api_key: SecretRef | None = None
     price: Price | None = None
@@ -120,7 +92,7 @@ class SpendCap(Section):
 
 
 class Webhook(Section):
-    url: Annotated[str, AfterValidator(_url_or_reference)]
+    url: UrlOrRef
     secret: SecretRef
 
 
@@ -150,13 +122,13 @@ class GatewaySettings(Section):
 
     host: str = "127.0.0.1"
     port: Port = 8321
-    public_url: Annotated[str, AfterValidator(_url)] | None = None
-    temporal_ui_url: Annotated[str, AfterValidator(_url)] | None = None
+    public_url: Url | None = None
+    temporal_ui_url: Url | None = None
     """A namespace's page in an outside Temporal's UI, for the console to link to."""
     audience: str = Field(default="handrail", min_length=1)
     builtin_tokens: bool = True
-    issuer: Annotated[str, AfterValidator(_url)] | None = None
-    jwks_url: Annotated[str, AfterValidator(_url)] | None = None
+    issuer: Url | None = None
+    jwks_url: Url | None = None
     client_id: str | None = None
     client_secret: SecretRef | None = None
     name_claim: str = "sub"
@@ -172,6 +144,11 @@ class GatewaySettings(Section):
         return self
 
 
+class EncryptionSettings(Section):
+    keys: list[SecretRef] = Field(min_length=1)
+    """The first encrypts. Each decrypts."""
+
+
 class Config(Section):
     root: Path = Field(default_factory=Path.cwd)
     """The folder that paths are relative to: where the file is."""
@@ -183,7 +160,9 @@ class Config(Section):
     decision_keys: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
     dev: DevSettings = DevSettings()
     gateway: GatewaySettings = GatewaySettings()
+    encryption: EncryptionSettings | None = None
     models: dict[str, ModelSettings] = {}
+    connectors: dict[str, ConnectorSettings] = {}
     tenants: dict[str, Tenant] = Field(default_factory=lambda: {"default": Tenant()})
 
     @model_validator(mode="after")
@@ -216,14 +195,14 @@ class Config(Section):
 
     @classmethod
     def parse(cls, data: dict[str, Any], *, source: str = "the configuration") -> "Config":
-        token = _currency.set(str(data.get("currency", "USD")).upper())
+        token = currency_in_force.set(str(data.get("currency", "USD")).upper())
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             problems = "".join(f"\n  {_problem(detail)}" for detail in error.errors())
             raise ConfigError(f"{source} has wrong settings:{problems}") from None
         finally:
-            _currency.reset(token)
+            currency_in_force.reset(token)
 
     @property
     def state_dir(self) -> Path:

@@ -58,6 +58,7 @@ def pin(
         on_limit=agent.budget.on_limit,
         currency=config.currency,
         actor=actor,
+        encrypted=config.encryption is not None,
         **more,
     )
 
@@ -131,6 +132,7 @@ def tool_terms(tool: Tool, tenant: Tenant) -> ToolTerms:
         dedupe=tool.dedupe,
         once_per=tuple(key_fields(tool.once_per or "")),
         pace=tool.pace,
+        queue=tool.queue,
     )
 
 
@@ -179,6 +181,8 @@ def current_tool(config: Config, app: App, start: Started, name: str) -> Tool:
         raise Refused(f"{name} is no longer available: {error}") from None
     if (today.kind, _shape(today.parameters)) != (pinned.kind, _shape(pinned.parameters)):
         raise Refused(f"{name} has changed its parameters since this run began.")
+    if today.queue != pinned.queue:
+        raise Refused(f"{name} has been bound to another queue since this run began.")
     if _more_dangerous(today, pinned):
         raise Refused(f"{name} has been put under stricter rules since this run began.")
     return tool

@@ -41,6 +41,7 @@ class Stuck(Value):
         "human",
         "retry",
         "model",
+        "queue",
         "slot",
         "budget",
         "write",

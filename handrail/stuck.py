@@ -86,6 +86,9 @@ def _by_its_row(run: Run) -> Stuck | None:
     if run.requests:
         why = one_line(run.requests[0].summary, 300) if run.ended else run.status_text
         return _stuck(run, "human", why, next_command(run))
+    if run.waiting_for == "queue":
+        queue = run.status_text.rpartition(" ")[2]
+        return _stuck(run, "queue", run.status_text, f"handrail worker --queue {queue}")
     if run.waiting_for in _REMEDIES:
         remedy = _REMEDIES[run.waiting_for].format(id=run.id, tenant=run.tenant)
         return _stuck(run, run.waiting_for, run.status_text, remedy)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+Why = Literal["due", "answered", "declined", "cancelled"]
 
-@dataclass(kw_only=True)
+
+@dataclass(kw_only=True, eq=False)
 class Suspend(Exception):
     """Raise this from a tool, or from its `resume` hook, to have that hook called later.
 
@@ -32,6 +34,6 @@ class Resumption:
     """What a `resume` hook is given. It returns or raises as the tool itself would."""
 
     state: dict[str, Any]
-    why: Literal["due", "answered", "declined", "cancelled"] = "due"
+    why: Why = "due"
     """After "cancelled" the hook should stop the work, and is not called again."""
     answer: Any = None

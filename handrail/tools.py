@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from handrail import limits
 from handrail.approvals import Approval
-from handrail.engine.terms import EFFECTS, Effect, Kind, Pace
+from handrail.engine.terms import EFFECTS, MAIN_QUEUE, Effect, Kind, Pace
 from handrail.errors import ConfigError, InvalidArguments, choices
 from handrail.schemas import Schema, check_schema, schema_problem
 from handrail.signatures import Signature
@@ -18,6 +18,7 @@ Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_HOOKS = {"preview": "", "reconcile": "", "undo": "result", "resume": "resumption"}
 
 
 class ToolOptions(TypedDict, total=False):
@@ -33,6 +34,8 @@ class ToolOptions(TypedDict, total=False):
     preview: Function | None
     reconcile: Function | None
     undo: Function | None
+    resume: Function | None
+    queue: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,6 +65,10 @@ class Tool:
     (or returns False) if it did not, and returns None if it cannot tell."""
     undo: Function | None = None
     """Reverses the write for `cancel --undo`. It also gets the recorded `result`."""
+    resume: Function | None = None
+    """Goes on with a call that raised `Suspend`. It also gets a `resumption`."""
+    queue: str = MAIN_QUEUE
+    """Its handler and hooks run only on a worker that was started with this `--queue`."""
     kind: Kind = field(default="code", repr=False)
     pace: Pace | None = field(default=None, repr=False)
     function: Function | None = field(default=None, repr=False)
@@ -93,6 +100,8 @@ class Tool:
     def _check(self) -> None:
         if not NAME.fullmatch(self.name):
             raise ConfigError("a name is 1 to 64 letters, digits, `_` or `-`")
+        if not NAME.fullmatch(self.queue):
+            raise ConfigError("a queue's name is 1 to 64 letters, digits, `_` or `-`")
         if self.effect not in EFFECTS:
             raise ConfigError(f"no effect {self.effect!r}. {choices(str(self.effect), EFFECTS)}")
         if self.seconds > limits.TOOL_SECONDS:
@@ -152,16 +161,16 @@ def tool(
 ) -> Tool | Callable[[Function], Tool]:
     """Make a function a tool. Its schema and description come from its signature and docstring.
 
-    A hook (`preview`, `reconcile`, `undo`) names whichever of the tool's parameters it needs.
+    A hook names whichever of the tool's parameters it needs.
     """
 
     def decorate(function: Function) -> Tool:
         tool_name = name or function.__name__
         signature = Signature(function, tool_name)
         adapted: dict[str, Any] = dict(options)
-        for hook in ("preview", "reconcile", "undo"):
+        for hook, extra in _HOOKS.items():
             if given := adapted.get(hook):
-                adapted[hook] = signature.adapt(given, extra="result" if hook == "undo" else "")
+                adapted[hook] = signature.adapt(given, extra=extra)
         return Tool(
             name=tool_name,
             description=description or signature.description,

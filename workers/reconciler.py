@@ -1,6 +1,7 @@
 """Mends what a crash or an operator left between the store and Temporal. Every worker runs one."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -14,7 +15,7 @@ from handrail.engine import events as ev
 from handrail.engine.chain import BrokenChain, Entry, Head, Link, extend
 from handrail.engine.fold import fold
 from handrail.engine.protocol import WORKFLOW
-from handrail.engine.views import OPEN, Run, view
+from handrail.engine.views import OPEN, Run, unserved_text, view
 from handrail.errors import NotFound
 from handrail.search_attributes import STATUS
 from handrail.starting import ensure_started, stored_position
@@ -24,6 +25,14 @@ _START_GRACE_SECONDS = 3  # Its own client is probably still starting it.
 _OVERLAP_SECONDS = 30  # Temporal's index lags, and clocks differ.
 _SWEEP_SECONDS = 600
 _ORDERLY = (WorkflowExecutionStatus.COMPLETED, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+
+
+async def wake_unserved(services: Services, queues: Collection[str]) -> None:
+    """Have the runs that found no worker on one of `queues` try again."""
+    for run_id in await services.store.read(runs.waiting_for, "queue"):
+        run = await services.store.read(runs.get, run_id)
+        if run.status_text in map(unserved_text, queues):
+            await services.wake(run.id)
 
 
 class Reconciler:

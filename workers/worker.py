@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 
@@ -15,11 +15,14 @@ from handrail.activities.services import Services, log
 from handrail.agents import App
 from handrail.config import Config
 from handrail.connection import connect, ensure_search_attributes
-from handrail.errors import HandrailError
+from handrail.connectors import binding
+from handrail.engine.protocol import task_queue
+from handrail.engine.terms import MAIN_QUEUE
+from handrail.errors import ConfigError, HandrailError, choices
 from handrail.pinning import check_tenants
 from handrail.store import Store, runs
 from handrail.vault import Vault
-from handrail.workers.reconciler import Reconciler
+from handrail.workers.reconciler import Reconciler, wake_unserved
 from handrail.workers.webhooks import deliver_due
 from handrail.workflows.replay import sandbox
 from handrail.workflows.run import RunWorkflow
@@ -31,10 +34,15 @@ _LAST_ROUND_SECONDS = 5
 
 
 @asynccontextmanager
-async def running_worker(config: Config, app: App) -> AsyncIterator[Services]:
-    """A worker that serves `app` until the block ends, and then drains."""
+async def running_worker(
+    config: Config, app: App, *, queues: Collection[str] | None = None
+) -> AsyncIterator[Services]:
+    """A worker that serves `queues`, by default all, until the block ends, and then drains."""
+    app = binding.bound(config, app)
     check_tenants(config, app)
+    queues = _served(app, queues)
     async with AsyncExitStack() as held:
+        held.push_async_callback(binding.close, app)
         store = Store(config.store_url)
         held.push_async_callback(asyncio.to_thread, store.close)
         await store.read(runs.search, limit=1)
@@ -46,24 +54,35 @@ async def running_worker(config: Config, app: App) -> AsyncIterator[Services]:
         held.push_async_callback(services.models.aclose)
         held.callback(_scrub_logs(services.vault))
 
-        reconciler = Reconciler(services)
-        chores = [
-            (reconciler.run_once, _RECONCILE_SECONDS),
-            (lambda: deliver_due(services), _WEBHOOK_SECONDS),
-        ]
+        chores: list[tuple[Callable[[], Awaitable[None]], float]] = []
+        if MAIN_QUEUE in queues:
+            chores.append((Reconciler(services).run_once, _RECONCILE_SECONDS))
+            chores.append((lambda: deliver_due(services), _WEBHOOK_SECONDS))
         held.push_async_callback(_last_round, services, [chore for chore, _ in chores])
-        await held.enter_async_context(_worker(services))
+        activities = Activities(services)
+        for queue in queues:
+            await held.enter_async_context(_worker(services, activities, queue))
+        if queues != {MAIN_QUEUE}:
+            chores.append((lambda: wake_unserved(services, queues), _RECONCILE_SECONDS))
         for chore, seconds in chores:
             held.callback(asyncio.create_task(_repeat(services, chore, seconds)).cancel)
         yield services
 
 
-def _worker(services: Services) -> Worker:
+def _served(app: App, queues: Collection[str] | None) -> set[str]:
+    tools = (tool for agent in app.agents.values() for tool in agent.toolbox.values())
+    known = {MAIN_QUEUE, *(tool.queue for tool in tools)}
+    for queue in set(queues or ()) - known:
+        raise ConfigError(f"No tool is bound to a queue {queue!r}. {choices(queue, known)}")
+    return set(queues or known)
+
+
+def _worker(services: Services, activities: Activities, queue: str) -> Worker:
     return Worker(
         services.temporal,
-        task_queue=services.config.task_queue,
-        workflows=[RunWorkflow],
-        activities=Activities(services).all(),
+        task_queue=task_queue(services.config.task_queue, queue),
+        workflows=[RunWorkflow] if queue == MAIN_QUEUE else [],
+        activities=activities.all(),
         workflow_runner=sandbox(),
         max_concurrent_activities=200,
         # A frozen worker's open polls each swallow a task until it times out, so there are few.

@@ -17,8 +17,10 @@ from temporalio.exceptions import (
     ActivityError,
     ApplicationError,
     CancelledError,
+    TimeoutType,
     WorkflowAlreadyStartedError,
 )
+from temporalio.exceptions import TimeoutError as TimedOut
 
 with workflow.unsafe.imports_passed_through():
     from handrail import search_attributes
@@ -29,6 +31,7 @@ with workflow.unsafe.imports_passed_through():
     from handrail.engine.fold import apply, fold
     from handrail.engine.protocol import Handoff, Launch, Next, Progress
     from handrail.engine.state import State
+    from handrail.engine.terms import MAIN_QUEUE
     from handrail.engine.views import Run, view
     from handrail.workflows import display
 
@@ -39,6 +42,8 @@ RETRIES = RetryPolicy(
 )
 LONGEST_ACTIVITY = timedelta(hours=50)  # a preview and a write, each at the longest time-out
 HANDOFF_BYTES = 128 * 1024
+UNSERVED_AFTER = timedelta(seconds=3)
+LOOK_AGAIN_SECONDS = 60  # A queue's worker wakes its runs; this is for a wake-up that gets lost.
 GO_ON = Next(do="advance", summary="go on")
 
 
@@ -68,13 +73,13 @@ class RunWorkflow:
     async def work(self, launch: Launch) -> Launch | None:
         """Returns when the run has ended, or with the input to continue as new."""
         if launch.order:
-            launch = await self.call(protocol.ENROL, launch.order, Launch, launch.lost_after)
+            launch = await self.call(protocol.ENROL, launch.order, Launch, launch.lost_after, GO_ON)
         self.launch, self.head, self.unsent = launch, launch.head, list(launch.entries)
         self.state = launch.folded()
         step = Next(do="advance", summary="start")
         while True:
             self.take_commands()
-            if self.unsent and step.do in ("wait", "close"):
+            if self.unsent and (step.do in ("wait", "close") or step.queue != MAIN_QUEUE):
                 step = GO_ON
             display.publish(self.state)
             if step.do == "close":
@@ -108,16 +113,20 @@ class RunWorkflow:
             )
 
     async def hand_off(self, step: Next) -> Next:
+        if step.queue == self.state.unserved:
+            await self.wait(LOOK_AGAIN_SECONDS)
+            if self.inbox:
+                return step
         self.woken = False
         handoff = Handoff(head=self.head, entries=tuple(self.unsent))
-        running = self.call(step.do, handoff, Progress, self.launch.lost_after, step.summary)
+        running = self.call(step.do, handoff, Progress, self.launch.lost_after, step)
         await workflow.wait_condition(lambda: running.done() or bool(self.cancel_in_inbox()))
         if not running.done():
             await self.flag_cancel()
         try:
             progress: Progress = await running
         except ActivityError as error:
-            return self.give_up(error)
+            return self.unserved(step) if _never_began(error) else self.give_up(error)
         self.head, self.unsent = progress.head, []
         fold(progress.entries, self.state)
         if progress.child:
@@ -125,13 +134,16 @@ class RunWorkflow:
         return progress.next
 
     def call(
-        self, name: str, argument: Any, result: type, lost_after: float, summary: str | None = None
+        self, name: str, argument: Any, result: type, lost_after: float, step: Next
     ) -> workflow.ActivityHandle[Any]:
         return workflow.start_activity(
             name,
             argument,
             result_type=result,
-            summary=summary,
+            summary=step.summary,
+            task_queue=protocol.task_queue(workflow.info().task_queue, step.queue),
+            # Signals are judged between activities, so none may wait long for an absent worker.
+            schedule_to_start_timeout=None if step.queue == MAIN_QUEUE else UNSERVED_AFTER,
             start_to_close_timeout=LONGEST_ACTIVITY,
             heartbeat_timeout=timedelta(seconds=lost_after),
             retry_policy=RETRIES,
@@ -151,6 +163,11 @@ class RunWorkflow:
                 start_to_close_timeout=timedelta(minutes=1),
                 retry_policy=RetryPolicy(maximum_attempts=3),
             )
+
+    def unserved(self, step: Next) -> Next:
+        if self.state.unserved != step.queue:
+            self.record(ev.Unserved(queue=step.queue))
+        return step
 
     def give_up(self, error: ActivityError) -> Next:
         reason = f"No worker could go on with the run: {error.cause or error}"
@@ -254,6 +271,10 @@ class RunWorkflow:
     @workflow.query(name=protocol.STATUS_QUERY, description="Status, spend and open requests")
     def status(self) -> Run:
         return view(self.state)
+
+
+def _never_began(error: ActivityError) -> bool:
+    return isinstance(error.cause, TimedOut) and error.cause.type == TimeoutType.SCHEDULE_TO_START
 
 
 def _decoded(raw: RawValue) -> Any:

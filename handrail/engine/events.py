@@ -121,6 +121,10 @@ class Started(Event):
     pools: tuple[Pool, ...] = ()
     calls: tuple[Call, ...] = ()
     """For a promotion: the whole of the run's work. No model is asked."""
+    trace: str | None = None
+    """The W3C `traceparent` under which the run's spans go."""
+    encrypted: bool = False
+    """If so, its content stays out of search attributes, which no codec covers."""
 
 
 class Admitted(Event):
@@ -129,6 +133,16 @@ class Admitted(Event):
 
 class Delayed(Event):
     reason: str
+
+
+class Unserved(Event):
+    """No worker took the next step from the queue that its tool is bound to."""
+
+    queue: str
+
+
+class Served(Event):
+    """A worker has come for that queue."""
 
 
 class WorkerLost(Event):
@@ -218,6 +232,34 @@ class CallWaiting(Event):
     text: str
     until: float | None = None
     child: str | None = None
+
+
+class CallSuspended(Event):
+    """The call's work goes on elsewhere. Its tool's `resume` hook gets `state` back."""
+
+    call: str
+    state: dict[str, Any]
+    text: str
+    again_in: float
+    repeatable: bool = False
+    question: str | None = None
+    form: dict[str, Any] = {}
+    declined: bool = False
+    """It had a question that may not be asked."""
+    key: str | None = None
+    deadline: float | None = None
+    """For a write: as its ledger row had it. Going on moves that, so nothing goes on twice."""
+
+
+class Previewed(Event):
+    """A preview from the worker that a tool is bound to, for the request that follows."""
+
+    call: str
+    text: str = ""
+    digest: str = ""
+    declined: bool = False
+    moved: bool = False
+    """The call that was shown before an edit no longer looks as it did."""
 
 
 class CallbackIssued(Event):

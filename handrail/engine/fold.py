@@ -52,7 +52,7 @@ def apply(state: State, event: ev.Event, at: float) -> None:
     state.at = max(state.at, at)
     state.seq += 1
     if not isinstance(event, ev.CommandRefused | ev.Steered | ev.Decided | ev.PauseRequested):
-        state.since = at
+        state.since, state.unserved = at, None
     if isinstance(event, _Control) and event.actor.identity == "verified":
         state.sealed = [*state.sealed, str(event.command)][-_REMEMBERED_SEALS:]
     match event:
@@ -60,6 +60,8 @@ def apply(state: State, event: ev.Event, at: float) -> None:
             state.admitted, state.delay = True, None
         case ev.Delayed():
             state.delay = event.reason
+        case ev.Unserved():
+            state.unserved = event.queue
         case ev.WasReset():
             _reset(state, event)
         case ev.Recharged():
@@ -83,6 +85,12 @@ def apply(state: State, event: ev.Event, at: float) -> None:
 
         case ev.CallWaiting():
             state.call(event.call).wait, state.last_write = event, None
+        case ev.CallSuspended():
+            call = state.call(event.call)
+            call.suspended, call.due = event, at + event.again_in
+            call.answer, call.declined = None, event.declined
+        case ev.Previewed():
+            state.call(event.call).previewed = event
         case ev.CallbackIssued():
             state.callbacks = {h: c for h, c in state.callbacks.items() if c.expires_at > at}
             state.callbacks[event.handle] = Callback(expires_at=event.expires_at)
@@ -91,6 +99,7 @@ def apply(state: State, event: ev.Event, at: float) -> None:
         case ev.OutcomeUnknown():
             call = state.call(event.call)
             call.doubt = Doubt(of=event, since=at, count=call.doubt.count + 1 if call.doubt else 1)
+            call.suspended, call.answer, call.declined = None, None, False
             state.last_error = f"{call.tool}: {event.reason}"
         case ev.Reconciled():
             _reconciled(state, event)
@@ -232,7 +241,7 @@ def _skip(state: State, later: list[PendingCall], why: str) -> None:
     """Later calls may rest on the one that failed. Only reads that follow it directly go on."""
     skipping = False
     for call in later:
-        if call.wait:  # a child that is already running
+        if call.wait or call.suspended:  # It is already under way.
             continue
         skipping = skipping or call.in_change_set or not _only_looks(state, call)
         if skipping and not call.problem:
@@ -246,6 +255,7 @@ def _requested(state: State, request: ev.Request) -> None:
     for change in request.changes:
         call = state.call(change.call)
         call.arguments, call.shown, call.in_change_set = change.arguments, change, True
+        call.previewed = None
     if request.kind == "approval":
         _grant_at_quorum(state, request)
 
@@ -306,7 +316,9 @@ def _decline(state: State, problem: ev.Problem) -> None:
         error = f"{request.summary} {problem.text}"
         state.verdict = ev.Finished(status="failed", error=error, cause="budget")
     for call in state.calls:
-        if call.id == request.call or any(call.id == change.call for change in request.changes):
+        if call.id == request.call and call.suspended:
+            call.declined = True  # Its tool is told, as it has work to end.
+        elif call.id == request.call or any(call.id == change.call for change in request.changes):
             call.problem = problem
 
 
@@ -315,6 +327,7 @@ def _edit_refused(state: State, event: ev.EditRefused) -> None:
     _note_refusal(state, ev.CommandRefused(actor=state.editor, verb="approve", reason=event.reason))
     state.editor = None
     for call in state.calls:
+        call.previewed = None
         if call.shown:
             call.arguments = call.shown.arguments
 
@@ -326,7 +339,7 @@ def _note_refusal(state: State, refusal: ev.CommandRefused) -> None:
 def _void_approvals(state: State) -> None:
     state.editor = None
     for call in state.calls:
-        call.approval = None
+        call.approval = call.previewed = None
 
 
 def _reset(state: State, event: ev.WasReset) -> None:

@@ -22,6 +22,8 @@ def occurrence(state: State, call: PendingCall) -> int:
 
 
 def key_of(state: State, call: PendingCall) -> str:
+    if call.suspended and call.suspended.key:
+        return call.suspended.key
     if call.doubt:
         return call.doubt.of.key
     if call.undo:

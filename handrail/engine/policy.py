@@ -7,6 +7,7 @@ from handrail import limits
 from handrail.engine import budgets, forms, lanes, requests
 from handrail.engine import events as ev
 from handrail.engine.state import Doubt, PendingCall, State
+from handrail.engine.terms import MAIN_QUEUE
 from handrail.text import to_json
 
 
@@ -54,6 +55,13 @@ class Propose:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Preview a call of a change set, on the worker that its tool is bound to."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
 class AskApproval:
     """Preview a change set, and open a request for it."""
 
@@ -63,6 +71,13 @@ class AskApproval:
 @dataclass(frozen=True)
 class Write:
     """Enter a write through the ledger."""
+
+    call: PendingCall
+
+
+@dataclass(frozen=True)
+class GoOn:
+    """Take a suspended call up again."""
 
     call: PendingCall
 
@@ -110,8 +125,10 @@ Work = (
     | Compact
     | Read
     | Propose
+    | Preview
     | AskApproval
     | Write
+    | GoOn
     | Reconcile
     | Settle
     | Builtin
@@ -145,6 +162,23 @@ def next_step(state: State, now: float) -> Step:
     return _next_thought(state, now)
 
 
+def queue_of(state: State, step: Work) -> str:
+    """Where a step must be taken. Only those that run a tool's code are bound with the tool."""
+    match step:
+        case Read([call, *_]) | Preview(call) | Write(call) | GoOn(call) | Reconcile(call):
+            return state.terms(call).queue
+        case Builtin(call):
+            return state.terms(call).queue
+    return MAIN_QUEUE
+
+
+def may_write(state: State, step: Work) -> bool:
+    """Whether the step may change the world in a way that must not be repeated."""
+    if isinstance(step, GoOn) and step.call.suspended:
+        return state.terms(step.call).writes and not step.call.suspended.repeatable
+    return isinstance(step, Write)
+
+
 def finish(call: PendingCall, outcome: ev.Outcome, text: str) -> ev.CallFinished:
     return ev.CallFinished(call=call.id, outcome=outcome, result=ev.Content(text=text))
 
@@ -173,12 +207,16 @@ def _next_call(state: State, now: float) -> Step:
             return _give_up(call, call.problem)
     call = state.calls[0]
     terms = state.terms(call)
+    if call.suspended:
+        return _go_on(state, call, call.suspended, now)
     if call.doubt and (step := _clear_up(state, call, call.doubt, now)):
         return step
     if terms.writes and state.start.autonomy == "draft":
         return Propose(call)
     if _awaits_approval(state, call):
-        return AskApproval(list(state.calls))
+        bound = (c for c in state.calls if state.terms(c).queue != MAIN_QUEUE)
+        unseen = next((c for c in bound if state.terms(c).writes and not c.previewed), None)
+        return Preview(unseen) if unseen else AskApproval(list(state.calls))
     if terms.writes:
         return Write(call)
     if terms.kind == "code":
@@ -191,6 +229,16 @@ def _next_call(state: State, now: float) -> Step:
     if call.wait and (shortfall := budgets.out_of_time(state, now)):
         return Record(budgets.stop(state, shortfall, now))
     return Builtin(call)
+
+
+def _go_on(state: State, call: PendingCall, suspended: ev.CallSuspended, now: float) -> Step:
+    if call.answer is not None or call.declined:
+        return GoOn(call)
+    if suspended.question is not None:
+        return Record(requests.question(state, call, suspended.question, suspended.form, now))
+    if shortfall := budgets.out_of_time(state, now):
+        return Record(budgets.stop(state, shortfall, now))
+    return GoOn(call) if now >= call.due else Wait(budgets.within_wall(state, call.due, now))
 
 
 def _give_up(call: PendingCall, problem: ev.Problem) -> Step:
@@ -208,7 +256,9 @@ def _leading(state: State, kind: str) -> list[PendingCall]:
     """The first calls, for as long as they may run side by side."""
 
     def belongs(call: PendingCall) -> bool:
-        return state.terms(call).kind == kind and not state.terms(call).writes
+        terms = state.terms(call)
+        beside = terms.queue == state.terms(state.calls[0]).queue and not call.suspended
+        return terms.kind == kind and not terms.writes and beside
 
     return list(takewhile(belongs, state.calls))
 
@@ -217,7 +267,8 @@ def _ask(state: State, call: PendingCall, now: float) -> ev.Event:
     if call.answer is not None:
         text = call.answer if isinstance(call.answer, str) else to_json(call.answer)
         return finish(call, "ok", text)
-    return requests.question(state, call, forms.form_of(call.arguments), now)
+    form = forms.form_of(call.arguments)
+    return requests.question(state, call, call.arguments["question"], form, now)
 
 
 def _clear_up(state: State, call: PendingCall, doubt: Doubt, now: float) -> Step | None:
@@ -247,6 +298,8 @@ def _wind_down(state: State, cancel: ev.CancelRequested) -> Step:
     if not state.calls:
         return Undo() if cancel.undo else Record(cancelled(cancel))
     call = state.calls[0]
+    if call.suspended:
+        return GoOn(call)
     if doubt := call.doubt:
         unasked = doubt.of.reconcilable and doubt.tool_said == "nothing" and doubt.happened is None
         return Reconcile(call) if unasked and not call.undo else Settle(call)

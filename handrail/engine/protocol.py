@@ -5,12 +5,17 @@ from typing import Literal
 from handrail.engine.chain import Entry, Head
 from handrail.engine.fold import fold
 from handrail.engine.state import State
-from handrail.engine.terms import Autonomy, Value
+from handrail.engine.terms import MAIN_QUEUE, Autonomy, Value
 
 WORKFLOW = "HandrailRun"
 ADVANCE, WRITE, ENROL, FLAG_CANCEL = "advance", "write", "enrol", "flag_cancel"
 WAKE = "wake"
 STATUS_QUERY = "status"
+
+
+def task_queue(main: str, queue: str) -> str:
+    """Temporal's name for one of an installation's queues."""
+    return main if queue == MAIN_QUEUE else f"{main}.{queue}"
 
 
 class Order(Value):
@@ -50,6 +55,7 @@ class Handoff(Value):
 class Next(Value):
     do: Literal["advance", "write", "wait", "close"]
     summary: str = ""
+    queue: str = MAIN_QUEUE
     seconds: float | None = None
     """How long to wait if no signal comes. None is for ever."""
 

@@ -68,11 +68,13 @@ def approval(
     )
 
 
-def question(state: State, call: PendingCall, form: dict[str, Any], now: float) -> ev.Requested:
+def question(
+    state: State, call: PendingCall, text: str, form: dict[str, Any], now: float
+) -> ev.Requested:
     return _open(
         state,
         "question",
-        call.arguments["question"],
+        text,
         call=call.id,
         answer_schema=form,
         expires_at=now + _expiry(state),

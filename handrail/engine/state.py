@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from handrail.engine.events import (
     Actor,
+    CallSuspended,
     CallWaiting,
     CancelRequested,
     Change,
@@ -14,6 +15,7 @@ from handrail.engine.events import (
     ModelCalled,
     ModelFailed,
     OutcomeUnknown,
+    Previewed,
     Problem,
     Request,
     Started,
@@ -48,8 +50,13 @@ class PendingCall(Mutable):
     in_change_set: bool = False
     shown: Change | None = None
     approval: str | None = None
+    previewed: Previewed | None = None
     answer: Any = None
     wait: CallWaiting | None = None
+    suspended: CallSuspended | None = None
+    due: float = 0
+    declined: bool = False
+    """Nobody gave an answer to what the suspended call asked."""
     doubt: Doubt | None = None
     undo: UndoStarted | None = None
 
@@ -132,6 +139,7 @@ class State(Mutable):
 
     admitted: bool = False
     delay: str | None = None
+    unserved: str | None = None
     pause: str | None = None
     cancel: CancelRequested | None = None
     verdict: Finished | None = None

@@ -15,6 +15,9 @@ Kind = Literal[
     "code", "question", "page", "escalate", "sleep", "poll", "handle", "callback", "agent"
 ]
 
+MAIN_QUEUE = "main"
+"""Where everything runs but the code of tools that name another queue."""
+
 EFFECTS: tuple[Effect, ...] = get_args(Effect)
 LEVELS: tuple[Autonomy, ...] = get_args(Autonomy)
 
@@ -43,6 +46,7 @@ class ToolTerms(Value):
     once_per: tuple[str, ...] = ()
     """The arguments that make up the business key."""
     pace: Pace | None = None
+    queue: str = MAIN_QUEUE
 
     @property
     def writes(self) -> bool:

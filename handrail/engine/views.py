@@ -11,7 +11,7 @@ from handrail.text import one_line
 
 Status = Literal["queued", "running", "waiting_human", "succeeded", "failed", "cancelled"]
 WaitingFor = Literal[
-    "worker", "slot", "human", "model", "retry", "budget", "write", "wait", "child"
+    "worker", "queue", "slot", "human", "model", "retry", "budget", "write", "wait", "child"
 ]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -151,6 +151,8 @@ def _asking(request: ev.Request) -> str:
 
 
 def _occupation(state: State) -> tuple[WaitingFor | None, str]:
+    if state.unserved:
+        return "queue", unserved_text(state.unserved)
     if state.cancel:
         return None, f"being cancelled by {state.cancel.actor.name}"
     if state.delay:
@@ -159,6 +161,8 @@ def _occupation(state: State) -> tuple[WaitingFor | None, str]:
         return "child", f"waiting for {count} child run{'s' * (count > 1)}"
     if state.calls and (call := state.calls[0]).wait:
         return "wait", call.wait.text
+    if state.calls and (suspended := state.calls[0].suspended):
+        return "wait", suspended.text
     if state.calls and (doubt := state.calls[0].doubt):
         until = _clock(doubt.of.deadline)
         return "write", f"making sure of {state.calls[0].tool}, whose attempt has until {until}"
@@ -171,6 +175,10 @@ def _occupation(state: State) -> tuple[WaitingFor | None, str]:
         which = f"retry {state.lane.failures} of {failure.retries} at {_clock(failure.retry_at)}"
         return "retry", f"{which}: model {failure.model}: {failure.error}"
     return None, "working"
+
+
+def unserved_text(queue: str) -> str:
+    return f"waiting for a worker on the queue {queue}"
 
 
 def _clock(seconds: float) -> str:

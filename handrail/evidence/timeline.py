@@ -41,7 +41,13 @@ def sentence(event: ev.Event) -> str:
             return f"{event.move.replace('_', ' ')} to {event.model}: {event.reason}"
         case ev.Compacted():
             return f"the model now sees a note in place of the turns before {event.keep_from}"
-        case ev.CallWaiting():
+        case ev.Unserved():
+            return f"no worker is serving the queue {event.queue}"
+        case ev.Served():
+            return "a worker has come for the queue"
+        case ev.Previewed():
+            return f"{event.call} was previewed on its own queue"
+        case ev.CallWaiting() | ev.CallSuspended():
             return f"{event.call} {event.text}"
         case ev.CallbackIssued():
             return f"{event.call} made a handle for a callback"

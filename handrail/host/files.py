@@ -38,13 +38,14 @@ def file_tools(
         read_only: Likewise, for folders that it may only look at.
         prefix: Put before each tool's name, so that an agent can have two sets.
         max_bytes: The largest file that is read or written.
-        options: For the two writes. `timeout` and `max_output` apply to all four.
+        options: For the two writes. `timeout`, `max_output` and `queue` apply to all four.
     """
     roots = Roots(dict(writable or {}), dict(read_only or {}), max_bytes)
     reading = ToolOptions(
         effect="read",
         timeout=options.get("timeout", Tool.timeout),
         max_output=options.get("max_output", Tool.max_output),
+        queue=options.get("queue", Tool.queue),
     )
     tools = [
         Tool.from_schema(

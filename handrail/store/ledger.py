@@ -101,6 +101,11 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     return _save(db, wanted, attempt=row.attempt + 1, generation=generation, **kept)
 
 
+def extend(db: sa.Connection, seen: Effect, deadline: float) -> Effect | None:
+    """Compare and set: give a suspended attempt the time to go on."""
+    return _save(db, seen, deadline=deadline) if get(db, seen.key) == seen else None
+
+
 def report(
     db: sa.Connection, entered: Effect, state: EffectState, result: Content, now: float
 ) -> bool:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from handrail.engine import requests
 from handrail.engine.protocol import Launch
-from handrail.engine.views import OPEN, Run, open_request
+from handrail.engine.views import OPEN, Run, WaitingFor, open_request
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.store import ledger
 from handrail.store.tables import effects, journals, runs
@@ -25,6 +25,7 @@ _COLUMNS = (
     "goal",
     "status",
     "status_text",
+    "waiting_for",
     "steps",
     "tokens",
     "cost",
@@ -201,6 +202,11 @@ def launch_of(db: sa.Connection, run_id: str) -> Launch | None:
 def never_taken_up(db: sa.Connection, before: float) -> list[str]:
     waiting = (runs.c.status == "queued", runs.c.launch.is_not(None), runs.c.created_at < before)
     return list(db.scalars(sa.select(runs.c.id).where(*waiting).order_by(runs.c.created_at)))
+
+
+def waiting_for(db: sa.Connection, what: WaitingFor) -> list[str]:
+    waiting = (runs.c.status == "running", runs.c.waiting_for == what)
+    return list(db.scalars(sa.select(runs.c.id).where(*waiting)))
 
 
 def take_slot(db: sa.Connection, run_id: str, tenant: str, slots: int) -> bool:

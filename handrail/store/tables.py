@@ -28,6 +28,7 @@ runs = sa.Table(
     _required("goal"),
     _required("status"),
     _required("status_text"),
+    _optional("waiting_for"),
     _required("steps", sa.BigInteger),
     _required("tokens", sa.BigInteger),
     _required("cost"),

@@ -111,6 +111,7 @@ def upgrade() -> None:
         sa.Column("goal", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("status_text", sa.Text(), nullable=False),
+        sa.Column("waiting_for", sa.Text(), nullable=True),
         sa.Column("steps", sa.BigInteger(), nullable=False),
         sa.Column("tokens", sa.BigInteger(), nullable=False),
         sa.Column("cost", sa.Text(), nullable=False),

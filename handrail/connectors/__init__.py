@@ -1,0 +1,1 @@
+"""MCP servers as sources of tools, each granted by a review."""

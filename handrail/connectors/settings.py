@@ -1,0 +1,7 @@
+"""The `[connectors.NAME]` tables of `handrail.toml`."""
+
+from handrail.settings import Section
+
+
+class ConnectorSettings(Section):
+    pass
