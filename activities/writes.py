@@ -15,10 +15,12 @@ from handrail.engine import events as ev
 from handrail.engine.keys import key_of, receiver_key
 from handrail.engine.requests import describe
 from handrail.engine.state import PendingCall
-from handrail.errors import NotPerformed, Refused
+from handrail.errors import NotPerformed, Refused, Unavailable
 from handrail.store import blobs, ledger
 from handrail.store.ledger import UNSETTLED, Effect, EffectState
 from handrail.text import from_json
+
+_REPORT_TRIES = 60  # A result that is known should outlast a restart of the database.
 
 
 async def write(session: Session, call: PendingCall) -> None:
@@ -177,5 +179,12 @@ class _Attempt:
             return ledger.report(db, self._row, state, content, time.time())
 
         # Not through the session: an attempt that has been superseded must still be heard.
-        if await self._services.store.write(report):
-            await self._services.wake(self._row.run_id)
+        for tries_left in reversed(range(_REPORT_TRIES)):
+            try:
+                if await self._services.store.write(report):
+                    await self._services.wake(self._row.run_id)
+                return
+            except Unavailable:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(1)

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from fastapi import Request, Response
 
 from handrail.gateway.access import Gateway
+from handrail.store.locks import hold
 from handrail.store.tables import spent_passes
 
 Purpose = Literal["session", "link", "oidc", "notice"]
@@ -38,6 +39,7 @@ def _secret(gateway: Gateway, purpose: str) -> bytes:
 
 def spend(db: sa.Connection, claims: Claims) -> bool:
     """False if it was spent before."""
+    hold(db, "passes")
     if is_spent(db, claims):
         return False
     # The margin is for replicas whose clocks are behind.

@@ -15,6 +15,7 @@ from handrail.engine.views import Run
 from handrail.errors import ConfigError, HandrailError, NotFound, choices
 from handrail.histories import latest_execution
 from handrail.store import archive, erasure, ledger, runs
+from handrail.store.locks import hold_run
 from handrail.text import one_line
 from handrail.units import Duration, parse_duration
 
@@ -128,24 +129,25 @@ async def prune(client: "Client", plan: Plan) -> Pruned:
     executions: dict[str, list[str]] = {}
     kept = list(plan.kept)
 
-    def take(db: Connection, batch: list[Run]) -> None:
+    def take(db: Connection, batch: list[Run]) -> tuple[dict[str, list[str]], list[Kept]]:
+        taken, left = {}, list(kept)
         for planned in batch:
+            hold_run(db, planned.id)
             with suppress(NotFound):  # Another `prune` was first.
                 run = runs.get(db, planned.id)
-                if why := _change_since(db, planned, run, {each.run.id for each in kept}):
-                    kept.append(Kept(run=run, why=why))
+                if why := _change_since(db, planned, run, {each.run.id for each in left}):
+                    left.append(Kept(run=run, why=why))
                     continue
-                executions[run.id] = list(archive.archived(db, run.id))
+                taken[run.id] = list(archive.archived(db, run.id))
                 (erasure.erase if plan.erase else erasure.remove)(db, run)
+        return taken, left
 
     for start in range(0, len(plan.runs), _BATCH):
-        await client.store.write(take, plan.runs[start : start + _BATCH])
+        taken, kept = await client.store.write(take, plan.runs[start : start + _BATCH])
+        executions |= taken
     unreached, notes = [], list(plan.notes)
-    if executions and plan.erase and not await client.store.write(erasure.wipe_free_space):
-        unreached.append(
-            "A reader kept the store's log from being emptied, so old rows are still in it. "
-            "Run this again once it has finished."
-        )
+    if executions and plan.erase and (trouble := await client.store.wipe_free_space()):
+        unreached.append(trouble)
     if executions and (trouble := await _delete_workflows(client, executions)):
         left = f"Temporal keeps these runs' histories until its retention ends. {trouble}"
         if plan.erase:
@@ -155,7 +157,8 @@ async def prune(client: "Client", plan: Plan) -> Pruned:
     elif executions and plan.erase:
         notes.append(
             "Temporal is deleting the workflows, which may take it a minute. What its own "
-            "database, archive and backups keep of deleted data is beyond Handrail's reach."
+            "database, a PostgreSQL store's files and any backups keep of deleted data is beyond "
+            "Handrail's reach."
         )
     return Pruned(
         erase=plan.erase, runs=list(executions), kept=kept, notes=notes, unreached=unreached

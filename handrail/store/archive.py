@@ -5,7 +5,7 @@ import zlib
 import sqlalchemy as sa
 
 from handrail.store import erasure
-from handrail.store.database import insert_if_absent
+from handrail.store.backends import insert_if_absent
 from handrail.store.tables import executions
 
 

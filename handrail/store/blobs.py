@@ -8,7 +8,7 @@ from handrail import limits
 from handrail.digests import sha256
 from handrail.engine.chain import BrokenChain
 from handrail.engine.events import Content
-from handrail.store.database import insert_if_absent
+from handrail.store.backends import insert_if_absent
 from handrail.store.tables import blobs
 from handrail.text import byte_size, to_json
 

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from handrail.engine.events import Content, Started
 from handrail.engine.views import Run
 from handrail.store import ledger, runs, tables
+from handrail.store.locks import hold, hold_run
 from handrail.store.tables import effects, events, executions, journals, pools
 from handrail.text import to_json
 
@@ -19,6 +20,7 @@ _BUSINESS_KEY = f"{ledger.ERASED} business key"
 
 def holds_content(db: sa.Connection, run_id: str) -> bool:
     """False for a run that was erased or removed."""
+    hold_run(db, run_id)
     fence = db.scalar(sa.select(journals.c.fence).where(journals.c.run_id == run_id))
     return fence is not None and fence != _SEALED
 
@@ -50,16 +52,10 @@ def remove(db: sa.Connection, run: Run) -> None:
     _delete(db, run.id, events, journals, executions, tables.reservations)
 
 
-def wipe_free_space(db: sa.Connection) -> bool:
-    """Rewrite the file and empty its log, as both hold old rows. False if a reader blocks it."""
-    db.exec_driver_sql("COMMIT")  # Neither statement runs inside a transaction.
-    db.exec_driver_sql("VACUUM")
-    return not db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
-
-
 def _erase_effects(db: sa.Connection, run_id: str) -> None:
     first = sa.select(events.c.body).where(events.c.run_id == run_id, events.c.seq == 1)
     tools = Started.model_validate_json(db.execute(first.limit(1)).scalar_one()).agent.tools
+    hold(db, *(f"effect {row.key}" for row in ledger.of_run(db, run_id)))
     for row in ledger.of_run(db, run_id):
         once_per = row.tool in tools and tools[row.tool].once_per
         late = [each.model_copy(update={"result": Content()}).model_dump() for each in row.late]

@@ -22,7 +22,7 @@ def by_status(db: sa.Connection, tenants: Tenants) -> Counter[str]:
 
 def by_day(db: sa.Connection, tenants: Tenants, start: float) -> Counter[tuple[int, str]]:
     """Runs by their status, and the whole days from `start` to their own start."""
-    day = sa.cast((runs.c.created_at - start) / DAY_SECONDS, sa.Integer).label("day")
+    day = sa.cast(sa.func.floor((runs.c.created_at - start) / DAY_SECONDS), sa.Integer).label("day")
     query = sa.select(day, runs.c.status, sa.func.count())
     query = query.where(_of(tenants), runs.c.created_at >= start).group_by(day, runs.c.status)
     return Counter({(day, status): count for day, status, count in db.execute(query)})

@@ -16,7 +16,8 @@ from handrail.engine.chain import BrokenChain, Entry, Head, Link, ancestry
 from handrail.engine.events import CancelRequested, Commanded, Event
 from handrail.errors import HandrailError
 from handrail.store import archive
-from handrail.store.database import insert_if_absent
+from handrail.store.backends import insert_if_absent
+from handrail.store.locks import hold_run
 from handrail.store.tables import events, journals
 
 _OF_RUN = journals.c.run_id == sa.bindparam("run")
@@ -148,6 +149,7 @@ def verdict(db: sa.Connection, run_id: str, command: str, after: int) -> Event |
 
 
 def _row(db: sa.Connection, run_id: str) -> Any:
+    hold_run(db, run_id)
     row = db.execute(_SELECT, {"run": run_id}).first()
     if row is None:
         raise BrokenChain(

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from handrail.engine.events import Content, OutcomeUnknown
 from handrail.engine.terms import Value
+from handrail.store.locks import hold
 from handrail.store.tables import effects
 from handrail.text import to_json
 
@@ -72,6 +73,7 @@ class Effect(Value):
 
 
 def get(db: sa.Connection, key: str) -> Effect | None:
+    hold(db, f"effect {key}")
     return next(iter(_select(db, _current(key))), None)
 
 
@@ -158,6 +160,7 @@ def resolve(
 
 
 def mark_undone(db: sa.Connection, key: str) -> None:
+    hold(db, f"effect {key}")
     db.execute(effects.update().where(_current(key)).values(state="undone"))
 
 

@@ -6,7 +6,8 @@ import sqlalchemy as sa
 
 from handrail.digests import digest
 from handrail.engine.views import Run
-from handrail.store.database import insert_if_absent
+from handrail.store.backends import insert_if_absent
+from handrail.store.locks import hold
 from handrail.store.tables import notices
 
 
@@ -36,6 +37,7 @@ def announce(db: sa.Connection, run: Run) -> None:
 
 def claim(db: sa.Connection, now: float, *, lease: float, most: int) -> list[Notice]:
     """The notices that are due. No other worker gets them for `lease` seconds."""
+    hold(db, "notices")
     due = sa.select(notices).where(notices.c.due_at <= now).order_by(notices.c.due_at).limit(most)
     rows = db.execute(due).all()
     db.execute(

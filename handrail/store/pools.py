@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from handrail.config import SpendCap
 from handrail.engine.terms import Limits, Pool, Spend
-from handrail.store.database import insert_if_absent
+from handrail.store.backends import insert_if_absent
+from handrail.store.locks import hold
 from handrail.store.tables import pools, reservations
 
 _NANO = 10**9
@@ -49,6 +50,7 @@ def reserve(db: sa.Connection, run_id: str, drawn: Sequence[Pool], need: Spend) 
     """Reserve `need` in every pool, or in none."""
     if not drawn:
         return None
+    hold(db, *(pool.name for pool in drawn))
     amounts = _amounts(need)
     refusals = [refusal for pool in drawn if (refusal := _no_room(db, pool, amounts))]
     if refusals:
@@ -66,6 +68,7 @@ def settle(db: sa.Connection, run_id: str, spend: Spend) -> None:
     amounts = _amounts(spend)
     held = db.execute(sa.select(reservations).where(reservations.c.run_id == run_id)).mappings()
     if changes := [_change(r["pool"], {m: amounts[m] - r[m] for m in _MEASURES}) for r in held]:
+        hold(db, *(str(change["pool"]) for change in changes))
         db.execute(_ADD, changes)
         abandon(db, run_id)
 

@@ -12,6 +12,8 @@ from handrail.engine.protocol import Launch
 from handrail.engine.views import OPEN, Run, WaitingFor, open_request
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.store import ledger
+from handrail.store.columns import TEXT
+from handrail.store.locks import hold, hold_run
 from handrail.store.tables import effects, journals, runs
 from handrail.text import one_line, to_json
 
@@ -41,6 +43,7 @@ def create(
     db: sa.Connection, run: Run, launch: Launch, *, key: str | None = None, digest: str = ""
 ) -> str:
     """The id of the new run, or of the one that already holds its id or `key`."""
+    hold_run(db, f"{run.tenant} {key}" if key else run.id)
     same_key = sa.and_(runs.c.tenant == run.tenant, runs.c.idempotency_key == key)
     match = same_key if key else runs.c.id == run.id
     if found := db.execute(sa.select(runs.c.id, runs.c.request_digest).where(match)).first():
@@ -180,7 +183,7 @@ def search(
     pages = (db.execute(keys.where(runs.c.tenant == name)) for name in set(_names(tenant)))
     newest = sorted((tuple(row) for page in pages for row in page), reverse=True)[:limit]
     # Written out, as there may be more of them than a statement may have parameters.
-    ids = sa.bindparam("ids", [run_id for _, run_id in newest], sa.Text, literal_execute=True)
+    ids = sa.bindparam("ids", [run_id for _, run_id in newest], TEXT, literal_execute=True)
     return _views(db, _VIEW.where(runs.c.id.in_(ids)).order_by(*_NEWEST_FIRST))
 
 
@@ -211,6 +214,7 @@ def waiting_for(db: sa.Connection, what: WaitingFor) -> list[str]:
 
 def take_slot(db: sa.Connection, run_id: str, tenant: str, slots: int) -> bool:
     """First come, first served. Children ride on their parent's slot."""
+    hold(db, f"slots {tenant}")
     created_at = db.scalar(sa.select(runs.c.created_at).where(runs.c.id == run_id))
     ahead = sa.select(sa.func.count()).where(
         runs.c.status.in_(OPEN),

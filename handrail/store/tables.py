@@ -4,18 +4,20 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from handrail.store.columns import TEXT
+
 metadata = sa.MetaData()
 
 
-def _required(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+def _required(name: str, kind: Any = TEXT) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False)
 
 
-def _optional(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+def _optional(name: str, kind: Any = TEXT) -> sa.Column[Any]:
     return sa.Column(name, kind)
 
 
-def _key(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+def _key(name: str, kind: Any = TEXT) -> sa.Column[Any]:
     return sa.Column(name, kind, primary_key=True)
 
 

@@ -1,0 +1,158 @@
+"""What differs between SQLite and PostgreSQL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from handrail.errors import ConfigError
+from handrail.store.tables import metadata
+
+_PATIENCE_SECONDS = 30
+# A frozen process must not keep its locks. No transaction waits for anything but the database.
+_IDLE_SECONDS = 10
+
+
+class Backend(ABC):
+    WRITERS: ClassVar[int]
+    READERS: ClassVar[int] = 3
+    REMEDY: ClassVar[str]
+
+    name: str
+    engine: sa.Engine
+
+    @abstractmethod
+    def begin(self, db: sa.Connection, *, writing: bool) -> set[str] | None:
+        """Returns an empty set if the transaction must take locks of its own."""
+
+    @abstractmethod
+    def wipe_free_space(self) -> str | None: ...
+
+    def is_passing(self, error: sa.exc.DBAPIError) -> bool:
+        return False
+
+    def make_room(self) -> None:
+        return None
+
+    @contextmanager
+    def migrating(self) -> Iterator[None]:
+        yield
+
+
+class SQLite(Backend):
+    WRITERS = 1  # It has one writer at a time, and a queue is fairer than its busy handler.
+    REMEDY = "Check the file, its folder's permissions and the free space."
+
+    def __init__(self, file: Path) -> None:
+        self.name, self._file = str(file), file
+        self.engine = _engine(
+            sa.URL.create("sqlite", database=self.name),
+            connect_args={"timeout": _PATIENCE_SECONDS, "isolation_level": None},
+        )
+        sa.event.listen(self.engine, "connect", self._configure)
+
+    @staticmethod
+    def _configure(connection: Any, _: object) -> None:
+        # A ledger row must be on disk before its write begins.
+        connection.execute("PRAGMA synchronous=FULL")
+
+    def begin(self, db: sa.Connection, *, writing: bool) -> None:
+        db.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+
+    def make_room(self) -> None:
+        self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextmanager
+    def migrating(self) -> Iterator[None]:
+        from filelock import FileLock
+
+        # The change to WAL does not wait for other connections, so processes take turns at it.
+        with FileLock(f"{self._file}.lock"):
+            with self.engine.connect() as db:
+                db.exec_driver_sql("PRAGMA journal_mode=WAL")
+            yield
+
+    def wipe_free_space(self) -> str | None:
+        with self.engine.connect() as db:
+            db.exec_driver_sql("VACUUM")
+            if not db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                return None
+        return (
+            "A reader kept the store's log from being emptied, so old rows are still in it. "
+            "Run this again once it has finished."
+        )
+
+
+class PostgreSQL(Backend):
+    WRITERS = 4
+    REMEDY = "Check that PostgreSQL is up, and the address, password and rights of `store`."
+
+    def __init__(self, url: sa.URL) -> None:
+        self.name = url.set(query={}).render_as_string(hide_password=True)
+        try:
+            self.engine = _engine(
+                url.set(drivername="postgresql+psycopg"),
+                connect_args={"autocommit": True, "connect_timeout": 10, "client_encoding": "utf8"},
+                pool_size=self.WRITERS + self.READERS,
+            )
+        except ImportError:
+            raise ConfigError(
+                "A PostgreSQL `store` needs its driver. Install Handrail with the `postgres` extra."
+            ) from None
+
+    def begin(self, db: sa.Connection, *, writing: bool) -> set[str] | None:
+        if not writing:
+            db.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            return None
+        db.exec_driver_sql(
+            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"SET LOCAL lock_timeout = '{_PATIENCE_SECONDS}s';"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_SECONDS}s'"
+        )
+        return set()
+
+    def is_passing(self, error: sa.exc.DBAPIError) -> bool:
+        """A deadlock, or a connection from before a restart."""
+        return error.connection_invalidated or getattr(error.orig, "sqlstate", "") == "40P01"
+
+    def wipe_free_space(self) -> str | None:
+        # VACUUM FULL would stop every run while it worked, and reach no log or backup either.
+        with self.engine.connect() as db:
+            db.exec_driver_sql(f"VACUUM {', '.join(metadata.tables)}")
+        return None
+
+
+def _engine(url: sa.URL, **options: Any) -> sa.Engine:
+    # Statements hold users' content, which must stay out of errors and logs.
+    return sa.create_engine(url, hide_parameters=True, **options)
+
+
+def backend_for(url: str) -> Backend:
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        parsed = None
+    kind = parsed.get_backend_name() if parsed else None
+    if parsed and kind in ("postgresql", "postgres"):
+        return PostgreSQL(parsed)
+    if parsed and kind == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return SQLite(Path(url.partition(":///")[2]))
+    raise ConfigError(
+        '`store` must name a SQLite file, as in "sqlite:////srv/handrail.db", '
+        'or a PostgreSQL database, as in "postgresql://handrail@db/handrail".'
+    )
+
+
+def insert_if_absent(db: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        db.execute(_insert_if_absent(db.dialect.name, table), rows)
+
+
+@cache
+def _insert_if_absent(dialect: str, table: sa.Table) -> Any:
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table).on_conflict_do_nothing()

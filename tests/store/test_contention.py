@@ -1,0 +1,86 @@
+"""Several stores on one database, as several processes would have, all at the same row."""
+
+import asyncio
+from contextlib import ExitStack, closing
+from decimal import Decimal
+
+import pytest
+
+from handrail.config import Config
+from handrail.engine import events as ev
+from handrail.engine.chain import Head
+from handrail.engine.terms import Limits, Pool, Spend
+from handrail.pinning import pin
+from handrail.starting import enrol
+from handrail.store import Store, figures, journal, ledger, pools, runs
+from support.shop import agent
+
+CONFIG = Config.parse({"models": {"small": {"base_url": "http://127.0.0.1/v1", "model": "m"}}})
+
+
+@pytest.fixture
+def race(store_url):
+    with ExitStack() as held:
+        stores = [held.enter_context(closing(Store(store_url))) for _ in range(4)]
+
+        async def race(work, times=32):
+            await asyncio.gather(*(store.read(runs.search) for store in stores))
+            return await asyncio.gather(*(stores[n % 4].write(work, n) for n in range(times)))
+
+        yield race
+
+
+def start(db, run_id, goal="Go", **options):
+    actor = ev.Actor(name="ana", channel="test")
+    terms = {"run_id": run_id, "tenant": "default", "autonomy": None, "actor": actor}
+    return enrol(db, CONFIG, pin(CONFIG, agent(), goal, **terms), **options)
+
+
+async def test_one_key_starts_one_run(race):
+    ids = await race(lambda db, n: start(db, f"run{n}", key=f"key {n // 8}"))
+    assert len(set(ids)) == 4
+
+
+async def test_one_of_many_enters_a_write(race):
+    def enter(db, n):
+        call = {"run_id": f"run{n}", "call": "1.1", "owner": f"owner{n}", "tool": "pay"}
+        times = {"entered_at": 0, "deadline": 1}
+        row = ledger.Effect(key=f"key{n // 8}", arguments={}, approval=None, **call, **times)
+        return ledger.enter(db, row, repeating=None)
+
+    assert sorted(row.key for row in await race(enter) if row) == [f"key{n}" for n in range(4)]
+
+
+async def test_a_pool_is_never_overdrawn(race):
+    def reserve(db, n):
+        pool = Pool(name=f"pool{n // 8}", label="", limits=Limits(cost=Decimal(3)))
+        return pools.reserve(db, f"run{n}", [pool], Spend(cost=Decimal(1)))
+
+    assert (await race(reserve)).count(None) == 4 * 3
+
+
+async def test_the_latest_attempt_ends_up_as_the_writer(race):
+    def take_over(db, n):
+        writer = journal.Writer(f"run{n // 8}", "execution", "activity", fence=100 - n)
+        try:
+            journal.take_over(db, writer, Head(), [])
+        except journal.Superseded:
+            return None
+        return writer
+
+    await race(lambda db, n: start(db, f"run{n}"), times=4)
+    latest = (await race(take_over))[::8]
+    assert await race(lambda db, n: journal.check(db, latest[n]), times=4) == [None] * 4
+
+
+async def test_lookups_take_any_text_and_agree_on_order(race):
+    ids = ["a-b", "aB", "ab", "b"]
+    await race(lambda db, n: start(db, ids[n], f"100% Sure_{n}"), times=4)
+
+    def look(db, _):
+        (first,) = runs.search(db, text="% sure_0")
+        days = figures.by_day(db, None, first.created_at.timestamp() - 0.9 * figures.DAY_SECONDS)
+        by_prefix = {run.id for run in runs.search(db, id_prefix="a", tenant=["default", "\x00"])}
+        return by_prefix, runs.full_id(db, "a-"), runs.search(db, agent="\x00", text="\x00"), days
+
+    assert await race(look, times=1) == [({*ids[:3]}, "a-b", [], {(0, "queued"): 4})]

@@ -1,0 +1,76 @@
+"""A real PostgreSQL server of the tests' own, on loopback."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+
+
+def program(name):
+    debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
+    found = shutil.which("initdb", path=os.pathsep.join([os.environ["PATH"], *debian]))
+    assert found, "PostgreSQL is not installed"
+    return Path(found).resolve().with_name(name)
+
+
+class Postgres:
+    def __init__(self, folder):
+        self.data = folder / "data"
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "--no-sync", "--auth=trust", "--username=handrail", "--encoding=UTF8")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -N 300"
+        self._run("pg_ctl", "start", "--log", self.data / "log.txt", "--options", options)
+
+    def stop(self, mode="immediate"):
+        self._run("pg_ctl", "stop", "--mode", mode)
+
+    def new_database(self):
+        name = f"store_{secrets.token_hex(6)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as db:
+            db.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def url(self, database):
+        return f"postgresql://handrail@127.0.0.1:{self.port}/{database}"
+
+    def _run(self, name, *arguments):
+        command = [program(name), "--pgdata", self.data, *arguments]
+        subprocess.run(command, check=True, user=self._user, cwd="/", stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def running_postgres():
+    # Not under pytest's folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory(prefix="handrail-postgres-") as folder:
+        server = Postgres(Path(folder))
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.postgres)])
+def store_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / '50% ?é' / 'store.db'}"
+    return request.getfixturevalue("postgres").new_database()
