@@ -4,10 +4,11 @@ import asyncio
 import json
 import os
 import platform
+import signal
 import sys
 import time
 
-from benchmarks.side_by_side import speed
+from benchmarks.side_by_side import commands, speed, storage, takeover, waiting
 from benchmarks.side_by_side.lab import Failed, open_lab, say
 from benchmarks.side_by_side.options import Options, parse
 from benchmarks.side_by_side.report import Row
@@ -17,6 +18,10 @@ ROWS = {
     "reads": speed.reads,
     "writes": speed.writes,
     "latency": speed.latency,
+    "bytes": storage.stored,
+    "takeover": takeover.takeover,
+    "waiting": waiting.waiting,
+    "commands": commands.commands,
 }
 
 
@@ -48,4 +53,9 @@ async def main(options: Options) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main(parse(ROWS))))
+    # Either signal unwinds `main`, which ends the servers.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        sys.exit(asyncio.run(main(parse(ROWS))))
+    except KeyboardInterrupt:
+        sys.exit(130)

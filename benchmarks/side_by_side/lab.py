@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+import tomllib
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -59,7 +60,8 @@ class Host:
     async def exchange(self, order: object) -> Any:
         assert self.process.stdin
         assert self.process.stdout
-        self.process.stdin.write(json.dumps(order).encode() + b"\n")
+        if self.process.returncode is None:
+            self.process.stdin.write(json.dumps(order).encode() + b"\n")
         with suppress(TimeoutError):
             if line := await asyncio.wait_for(self.process.stdout.readline(), PATIENCE_SECONDS):
                 return json.loads(line)
@@ -76,9 +78,13 @@ class Host:
 class Rig:
     """One contender, warmed up, with a folder and a server that nothing else has used."""
 
-    folder: Path
+    config: Config
     server: DevServer | None
     hosts: list[Host]
+
+    @property
+    def folder(self) -> Path:
+        return self.config.root
 
     @property
     def host(self) -> Host:
@@ -87,6 +93,13 @@ class Rig:
     def cpu_seconds(self) -> tuple[float, float]:
         """Of the worker, and of the server."""
         return _cpu(self.host.process.pid), _cpu(self.server.pid) if self.server else 0
+
+    async def stop(self) -> None:
+        """End its processes early, and keep its files."""
+        for host in self.hosts:
+            await _end(host.process)
+        if self.server:
+            await self.server.stop()
 
 
 def _cpu(pid: int) -> float:
@@ -102,6 +115,7 @@ class Lab:
 
     def environment(self, folder: Path) -> dict[str, str]:
         kept = {name: text for name, text in os.environ.items() if not name.startswith(_HIDDEN)}
+        kept.pop("PYTHONDONTWRITEBYTECODE", None)
         model = {"OPENAI_BASE_URL": self.model_url, "OPENAI_API_KEY": "unused"}
         return kept | _QUIET | model | {FOLDER_VARIABLE: str(folder)}
 
@@ -109,8 +123,10 @@ class Lab:
     async def rig(self, name: str, *, workers: int = 1) -> AsyncIterator[Rig]:
         async with AsyncExitStack() as held:
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
-            (folder / FILE_NAME).write_text(_SETTINGS.format(model=MODEL, url=self.model_url))
-            server = DevServer(Config(root=folder)) if CONTENDERS[name].on_temporal else None
+            settings = _SETTINGS.format(model=MODEL, url=self.model_url)
+            (folder / FILE_NAME).write_text(settings)
+            config = Config.parse(tomllib.loads(settings) | {"root": folder})
+            server = DevServer(config) if CONTENDERS[name].on_temporal else None
             if server:
                 held.push_async_callback(server.stop)
             hosts = [await self._host(name, folder, number, held) for number in range(workers)]
@@ -121,7 +137,7 @@ class Lab:
             for host in hosts:
                 _, handles = await host.run([Script(steps=3, write_every=3) for _ in range(2)])
                 await host.ask("settle", handles=handles)
-            yield Rig(folder, server, hosts)
+            yield Rig(config, server, hosts)
 
     async def _host(self, name: str, folder: Path, number: int, held: AsyncExitStack) -> Host:
         python = sys.executable if name == "handrail" else self.peers_python
@@ -153,6 +169,10 @@ async def _running(python: str, module: str, *words: str, **options: Any) -> Asy
     try:
         yield process
     finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
+        await _end(process)
+
+
+async def _end(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.wait()

@@ -25,15 +25,16 @@ class Options:
     profile: Path | None
     json: bool
     rounds: int = _size(3, "rounds of each timing, of which the median counts")
-    runs: int = _size(50, "concurrent runs in `reads` and `writes`")
+    runs: int = _size(50, "concurrent runs in `reads` and `writes`, and listed in `commands`")
     steps: int = _size(10, "steps of a run in `reads`, `writes`, `latency` and `takeover`")
     model_ms: int = _size(300, "the model's delay in `latency`")
     stored_steps: int = _size(100, "steps in `bytes`; Handrail also takes ten times as many")
+    kills: int = _size(1, "rounds of `takeover`, which wait out time-outs of up to a minute")
     load_runs: int = _size(200, "concurrent runs that make the full load in `takeover`")
     waiting_runs: int = _size(500, "runs in `waiting`, which then grow to ten times as many")
 
     def chosen(self, *usual: str) -> list[str]:
-        return self.contenders or list(usual)
+        return list(dict.fromkeys(self.contenders or usual))
 
 
 def parse(rows: Collection[str], words: Sequence[str] | None = None) -> Options:
@@ -69,7 +70,8 @@ def parse(rows: Collection[str], words: Sequence[str] | None = None) -> Options:
     given = parser.parse_args(words)
     for wrong in set(given.rows) - set(rows):
         parser.error(f"there is no row {wrong!r}; choose from {', '.join(rows)}")
-    return Options(**vars(given) | {"rows": given.rows or list(rows)})
+    given.rows = given.rows or list(rows)
+    return Options(**vars(given))
 
 
 def _count(text: str) -> int:

@@ -1,10 +1,12 @@
 """A row's figures, and how they stand against its targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal
 
 Figures = dict[str, float]
+Best = Callable[[list[float]], float]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Target:
 
 @dataclass
 class Row:
-    title: str
+    name: str
+    about: str = ""
     samples: dict[str, list[Figures]] = field(default_factory=dict)
     """For each thing measured, its figures in each round."""
     targets: list[Target] = field(default_factory=list)
@@ -42,17 +45,18 @@ class Row:
     def figure(self, name: str, subject: str) -> float | None:
         return self.medians().get(subject, {}).get(name)
 
-    def ratio(self, name: str, subject: str, *others: str, best: Any = min) -> float | None:
+    def ratio(self, name: str, subject: str, *others: str, best: Best = min) -> float | None:
         """The subject's figure over the best of the others', if all of them were measured."""
         own, *theirs = (self.figure(name, each) for each in (subject, *others))
-        return None if own is None or None in theirs else float(own / best(theirs))
+        known = [each for each in theirs if each is not None]
+        return None if own is None or known != theirs else own / best(known)
 
     def as_json(self) -> dict[str, Any]:
         targets = [vars(target) | {"met": target.met} for target in self.targets]
         return vars(self) | {"medians": self.medians(), "targets": targets}
 
     def as_text(self) -> str:
-        lines = [self.title, *self._table(), *map(_verdict, self.targets)]
+        lines = [f"{self.name}: {self.about}", *self._table(), *map(_verdict, self.targets)]
         return "\n  ".join([*lines, f"FAILED: {self.error}"] if self.error else lines)
 
     def _table(self) -> list[str]:
@@ -71,7 +75,7 @@ class Row:
 
 def _verdict(target: Target) -> str:
     word = {True: "met", False: "NOT MET", None: "not measured"}[target.met]
-    value = "" if target.value is None else f" {target.value:.3g}"
+    value = "" if target.value is None else f" = {round(target.value, 3):g}"
     return f"{word}: {target.what}{value} ({target.relation} {target.bound:g})"
 
 

@@ -14,7 +14,7 @@ RATE, TIME, ADDED, LOST = "steps/s", "ms/step", "added ms/step", "workers lost"
 
 
 async def reads(lab: Lab, options: Options, row: Row) -> None:
-    row.title += f": {options.runs} concurrent runs of {options.steps} steps"
+    row.about = f"{options.runs} concurrent runs of {options.steps} steps"
     bounds = {"temporal-loop": 2.5, "dbos": 1, "langgraph": 1}
     await _rounds(lab, options, row, options.chosen("handrail", *bounds, "floor"), options.runs)
     for peer, bound in bounds.items():
@@ -23,7 +23,7 @@ async def reads(lab: Lab, options: Options, row: Row) -> None:
 
 
 async def writes(lab: Lab, options: Options, row: Row) -> None:
-    row.title += f": {options.runs} concurrent runs of {options.steps} steps, every third a write"
+    row.about = f"{options.runs} concurrent runs of {options.steps} steps, every third a write"
     names = options.chosen("handrail", *FRAMEWORKS)
     await _rounds(lab, options, row, names, options.runs, write_every=3)
     ratio = row.ratio(RATE, "handrail", *FRAMEWORKS, best=max)
@@ -31,7 +31,7 @@ async def writes(lab: Lab, options: Options, row: Row) -> None:
 
 
 async def latency(lab: Lab, options: Options, row: Row) -> None:
-    row.title += f": one run of {options.steps} steps, with a model of {options.model_ms} ms"
+    row.about = f"one run of {options.steps} steps, with a model of {options.model_ms} ms"
     names = list(dict.fromkeys([*options.chosen("handrail", *FRAMEWORKS), "floor"]))
     await _rounds(lab, options, row, names, 1, model_seconds=options.model_ms / 1000)
     for rounds in row.samples.values():
@@ -52,7 +52,7 @@ async def _rounds(
                 pid = rig.host.process.pid
                 say(f"  round {number + 1}: {name} (pid {pid})")
                 if options.profile and name == "handrail":
-                    file = options.profile / f"{row.title.partition(':')[0]}-{number + 1}.txt"
+                    file = options.profile / f"{row.name}-{number + 1}.txt"
                     await extras.enter_async_context(profiled(lab, pid, file))
                 scripts = [Script(steps=options.steps, **script) for _ in range(runs)]
                 row.add(name, await timed(rig, scripts))

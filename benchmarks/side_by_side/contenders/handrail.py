@@ -35,7 +35,10 @@ class Handrail(Runtime):
         return run.output if run.status == "succeeded" else f"{run.status}: {run.status_text}"
 
     async def settle(self, handle: str) -> None:
-        while not all((await self._client.store.read(archive.archived, handle)).values()):  # noqa: ASYNC110
+        while True:
+            kept = await self._client.store.read(archive.archived, handle)
+            if kept and all(kept.values()):
+                return
             await asyncio.sleep(0.1)
 
     async def workers_lost(self, handles: list[str]) -> int:

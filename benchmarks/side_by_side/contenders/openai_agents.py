@@ -1,7 +1,9 @@
 """The OpenAI Agents SDK, through Temporal's plugin for it."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
+from typing import Any
 
 from agents import Agent, OpenAIProvider, Runner, TResponseInputItem
 from openai import AsyncOpenAI
@@ -14,7 +16,7 @@ from benchmarks.side_by_side.contenders import Runtime
 from benchmarks.side_by_side.contenders.on_temporal import serving
 
 _TIMEOUT = timedelta(seconds=10)  # There is no default; the plugin's own example has this.
-_TOOLS = [activity.defn(workload.read), activity.defn(workload.write)]
+_TOOLS: list[Callable[..., Any]] = [activity.defn(workload.read), activity.defn(workload.write)]
 
 
 @workflow.defn
