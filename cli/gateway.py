@@ -9,7 +9,9 @@ from handrail.cli.plumbing import AsJson, examples, execute, print_result
 commands = typer.Typer()
 
 
-@commands.command(epilog=examples("serve", "serve --host 0.0.0.0 --port 8321"))
+@commands.command(
+    epilog=examples("serve", "serve --host 0.0.0.0 --port 8321", "serve --stdio --tenant acme")
+)
 def serve(
     host: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="By default, only loopback.")
@@ -17,13 +19,36 @@ def serve(
     port: Annotated[
         int | None, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
     ] = None,
+    stdio: Annotated[
+        bool,
+        typer.Option(
+            "--stdio",
+            help="Serve only MCP, to the host that started this command. It acts as "
+            "HANDRAIL_TOKEN says, or else as your user without the right to approve.",
+        ),
+    ] = False,
+    tenant: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With --stdio: keep the host to these tenants."),
+    ] = None,
 ) -> None:
-    """Serve the HTTP API and the console. Run as many as you like."""
+    """Serve the HTTP API, MCP and the console. Run as many as you like."""
 
     async def main() -> None:
-        from handrail.cli.serving import serve_gateway
+        from handrail.errors import ConfigError
 
-        await serve_gateway(host, port)
+        if stdio and (host or port is not None):
+            raise ConfigError("--stdio listens on no address. Leave out --host and --port.")
+        if tenant and not stdio:
+            raise ConfigError("--tenant goes with --stdio. Over HTTP, a token names its tenants.")
+        if stdio:
+            from handrail.cli.stdio import serve_stdio
+
+            await serve_stdio(_listed(tenant))
+        else:
+            from handrail.cli.serving import serve_gateway
+
+            await serve_gateway(host, port)
 
     execute(main)
 

@@ -13,9 +13,18 @@ from handrail.engine.views import Run
 from handrail.errors import ConfigError, Forbidden, NotFound
 from handrail.evidence.signing import signing_key
 from handrail.gateway.identity import EVERY_TENANT, Principal, Scope, Verifier
+from handrail.receipts import Receipt
 from handrail.results import ScheduleInfo, Stuck, Verdict
 from handrail.store import journal, runs
 from handrail.text import one_line
+
+
+class LacksScope(Forbidden):
+    """A token with `scope` as well would do, so a client can ask its issuer for one."""
+
+    def __init__(self, scope: Scope, message: str) -> None:
+        super().__init__(message)
+        self.scope = scope
 
 
 def scopes_for(verb: str, fields: Mapping[str, Any]) -> tuple[Scope, ...]:
@@ -73,14 +82,21 @@ class Access:
         self.client = client
         """It checks nothing. Give it only the id of a run that `show` has returned."""
 
+    def through(self, channel: str) -> "Access":
+        """The same person, whose receipts name another channel."""
+        client = copy.copy(self.client)
+        client.actor = client.actor.model_copy(update={"channel": channel})
+        return Access(self.principal, client)
+
     def require(self, tenant: str, *scopes: Scope) -> None:
         if not self.principal.belongs_to(tenant):
             raise Forbidden(f"{self.principal.name} has no access to tenant {one_line(tenant)!r}.")
         for scope in scopes:
             if not self.principal.may(scope, tenant):
-                raise Forbidden(
+                raise LacksScope(
+                    scope,
                     f"That takes the scope {scope!r} in tenant {one_line(tenant)!r}, "
-                    f"which {self.principal.name} does not have."
+                    f"which {self.principal.name} does not have.",
                 )
 
     def tenants(self, scope: Scope = "read", only: str | None = None) -> list[str] | None:
@@ -94,7 +110,9 @@ class Access:
         known = {*principal.tenants, *self.client.config.tenants} - {EVERY_TENANT}
         if found := sorted(tenant for tenant in known if principal.may(scope, tenant)):
             return found
-        raise Forbidden(f"That takes the scope {scope!r}, which {principal.name} does not have.")
+        raise LacksScope(
+            scope, f"That takes the scope {scope!r}, which {principal.name} does not have."
+        )
 
     def starting_in(self, tenant: str | None) -> str:
         known = self.client.config.tenants
@@ -118,6 +136,9 @@ class Access:
             raise runs.missing(run_id)
         self.require(run.tenant, *(scopes or ("read",)))
         return run
+
+    async def receipt(self, run_id: str) -> Receipt:
+        return await self.client.receipt((await self.show(run_id)).id)
 
     async def ls(self, *, tenant: str | None = None, **filters: Any) -> Runs:
         return await self.client.ls(tenant=self.tenants("read", tenant), **filters)

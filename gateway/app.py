@@ -8,6 +8,7 @@ from handrail.client import Client
 from handrail.gateway import console, problems
 from handrail.gateway.access import Gateway
 from handrail.gateway.limiting import Doorway, RateLimiter
+from handrail.gateway.mcp import endpoint as mcp_endpoint
 from handrail.gateway.responses import routes as responses
 from handrail.gateway.rest import commands, looking, public, starting
 
@@ -30,5 +31,6 @@ def create_app(client: Client) -> FastAPI:
         app.include_router(part.router)
     app.include_router(public.callbacks)
     app.include_router(public.probes)
+    mcp_endpoint.install(app, gateway, limiter)
     console.install(app, gateway)
     return app

@@ -16,6 +16,7 @@ from handrail.text import one_line
 from handrail.units import Duration, parse_duration
 
 Scope = Literal["read", "start", "answer", "approve"]
+Audience = str | list[str]
 
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 EVERY_TENANT = "*"
@@ -84,9 +85,12 @@ class Verifier:
         self._public_key = key.public_key()
         self.provider = Provider(settings.issuer, settings.jwks_url) if settings.issuer else None
 
-    async def verify(self, token: str) -> Principal:
-        """Raises `Unauthenticated`, or `Unavailable` if the provider's keys cannot be had."""
-        audience = self._settings.audience
+    async def verify(self, token: str, *, resource: str | None = None) -> Principal:
+        """Raises `Unauthenticated`, or `Unavailable` if the provider's keys cannot be had.
+
+        `resource` is the URL that was asked for, where RFC 8707 makes that an audience too.
+        """
+        audience = [self._settings.audience, *([resource] if resource else [])]
         if _header(token).get("typ") != TOKEN_TYPE:
             return self.principal_of(await self.provider_claims(token, audience))
         if not self._settings.builtin_tokens:
@@ -94,7 +98,7 @@ class Verifier:
         claims = _checked(token, self._public_key, ["EdDSA"], ISSUER, audience, leeway=0)
         return _principal(claims, "sub", "tenants", "scope")
 
-    async def provider_claims(self, token: str, audience: str) -> dict[str, Any]:
+    async def provider_claims(self, token: str, audience: Audience) -> dict[str, Any]:
         """The checked claims of an access token or ID token from the OIDC provider."""
         if self.provider is None:
             raise Unauthenticated("That is not a token from `handrail token`.")
@@ -115,7 +119,7 @@ def _header(token: str) -> dict[str, Any]:
 
 
 def _checked(
-    token: str, key: Any, algorithms: list[str], issuer: str, audience: str, leeway: float
+    token: str, key: Any, algorithms: list[str], issuer: str, audience: Audience, leeway: float
 ) -> dict[str, Any]:
     try:
         return jwt.decode(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections import OrderedDict
 
@@ -13,6 +14,7 @@ from handrail.gateway.problems import problem
 access_log = logging.getLogger("handrail.gateway.requests")
 
 _REMEMBERED_CALLERS = 10_000
+_NOT_BY_ADDRESS = re.compile(r"/v1/|/(mcp|healthz|readyz)\Z")
 
 
 class RateLimiter:
@@ -61,7 +63,7 @@ class Doorway:
             await send(message)
 
         try:
-            if not scope["path"].startswith(("/v1/", "/healthz", "/readyz")):
+            if not _NOT_BY_ADDRESS.match(scope["path"]):
                 self._limiter.charge_address(scope)
             unread = [await self._whole_body(scope, receive)]
         except HTTPException as error:

@@ -1,0 +1,91 @@
+"""`serve --stdio`: MCP for the host that started this process."""
+
+import logging
+import os
+import signal
+from dataclasses import replace
+
+import anyio
+from mcp.server.stdio import stdio_server
+
+from handrail.cli.attending import LogFormat
+from handrail.cli.console_links import _address_file
+from handrail.cli.plumbing import note, silence_temporal
+from handrail.client import Client
+from handrail.config import Config
+from handrail.errors import Forbidden
+from handrail.gateway.access import Access, Gateway
+from handrail.gateway.identity import EVERY_TENANT, Principal
+from handrail.gateway.mcp.caller import CHANNEL, USUAL_SCOPES, Caller
+from handrail.gateway.mcp.server import create_server
+from handrail.gateway.mcp.tools import tools_of
+from handrail.gateway.server import local_url
+from handrail.loading import load_app
+from handrail.pinning import check_tenants
+
+
+async def serve_stdio(tenants: list[str]) -> None:
+    wire = _take_stdout()
+    silence_temporal()
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormat())
+    logging.basicConfig(handlers=[handler])
+    config = Config.load()
+    check_tenants(config, app := load_app(config))
+    for tenant in tenants:
+        config.tenant(tenant)
+    token = os.environ.get("HANDRAIL_TOKEN", "").strip()
+
+    async with Client(config, app=app, channel=CHANNEL) as client:
+        gateway = Gateway(client)
+
+        async def identify(_: object = None) -> Caller:
+            """Anew for each request, as a token expires and the console may move."""
+            if token:
+                principal = _kept_to(tenants, await gateway.verifier.verify(token))
+                return Caller(gateway.access(principal, channel=CHANNEL), _site(config))
+            user = Principal(client.actor.name, frozenset({EVERY_TENANT}), frozenset(USUAL_SCOPES))
+            return Caller(Access(_kept_to(tenants, user), client), _site(config))
+
+        note(_introduction((await identify()).access))
+        server = create_server(tools_of(app), identify)
+        # The SDK's read of stdin cannot be interrupted, and this process has nothing to save.
+        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(ending, signal.SIG_DFL)
+        async with stdio_server(stdout=wire) as (reading, writing):
+            await server.run(reading, writing, server.create_initialization_options())
+
+
+def _take_stdout() -> anyio.AsyncFile[str]:
+    """From here on, whatever the app or a library prints goes to stderr."""
+    wire = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n")
+    os.dup2(2, 1)
+    return anyio.wrap_file(wire)
+
+
+def _kept_to(tenants: list[str], principal: Principal) -> Principal:
+    for tenant in tenants:
+        if not principal.belongs_to(tenant):
+            raise Forbidden(f"HANDRAIL_TOKEN gives {principal.name} no access to {tenant!r}.")
+    return replace(principal, tenants=frozenset(tenants) or principal.tenants)
+
+
+def _site(config: Config) -> str:
+    settings = config.gateway
+    if settings.public_url:
+        return settings.public_url.rstrip("/")
+    try:
+        return _address_file(config).read_text()
+    except OSError:
+        return local_url(settings.host, settings.port)
+
+
+def _introduction(access: Access) -> str:
+    who = access.principal
+    verified = access.client.actor.identity == "verified"
+    basis = "verified by HANDRAIL_TOKEN" if verified else "declared: this system's user"
+    tenants = "every tenant" if EVERY_TENANT in who.tenants else ", ".join(sorted(who.tenants))
+    return (
+        f"Serving MCP over stdio. The host acts as {who.name} ({basis}), in {tenants}, "
+        f"with the scopes {', '.join(sorted(who.scopes))}."
+    )

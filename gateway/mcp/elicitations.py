@@ -1,0 +1,102 @@
+"""A run's open requests as elicitations. Only a question can be settled by the reply."""
+
+from typing import Any
+
+import mcp_types as types
+
+from handrail.engine.views import OpenRequest, Run
+from handrail.errors import ConfigError, Refused
+from handrail.gateway.mcp.caller import Caller
+from handrail.gateway.mcp.calls import Json
+from handrail.results import Verdict
+from handrail.text import one_line, printable, to_json
+
+_TEXT_FIELD = "answer"
+_NEEDS = {
+    "approval": "needs approval",
+    "budget": "needs more budget",
+    "unknown_outcome": "needs to know whether a write happened",
+    "paused": "is paused",
+}
+_KEYWORDS = {
+    "string": ("format", "minLength"),
+    "integer": ("minimum", "maximum"),
+    "number": ("minimum", "maximum"),
+    "boolean": (),
+}
+
+
+def elicitation(
+    caller: Caller, run: Run, request: OpenRequest, client: types.ClientCapabilities | None
+) -> Json | None:
+    """None if the client has declared no mode that the request can be put in."""
+    if client is None or (modes := client.elicitation) is None:
+        return None
+    params: Json
+    if request.kind == "question" and (modes.form is not None or modes.url is None):
+        form = _form(request.answer_schema)
+        params = {"mode": "form", "message": printable(request.summary), "requestedSchema": form}
+    elif modes.url is not None:
+        needs = _NEEDS.get(request.kind, "has a question")
+        message = f"{run.agent} {needs}: {one_line(request.summary, 600)}"
+        params = {"mode": "url", "message": message, "url": caller.link_to(run, request)}
+    else:
+        return None
+    return {"method": "elicitation/create", "params": params}
+
+
+async def take_reply(caller: Caller, run: Run, request: OpenRequest, reply: Any) -> None:
+    """To accept a link is to open it, and to cancel is to put it off. Neither decides anything."""
+    action = reply.get("action") if isinstance(reply, dict) else None
+    if action not in ("accept", "decline", "cancel"):
+        raise ConfigError(f"The reply to {request.id} needs an action: accept, decline or cancel.")
+    content = reply.get("content")
+    if request.kind != "question" or action == "cancel":
+        return
+    if action == "accept" and content is None:
+        return  # The question was put as a link.
+    if isinstance(content, dict) and "properties" not in request.answer_schema:
+        content = content.get(_TEXT_FIELD, "")
+    try:
+        await settle(caller, run.id, request.id, content, decline=action == "decline")
+    except Refused:
+        still_open = (await caller.access.show(run.id)).requests
+        if any(each.id == request.id for each in still_open):
+            raise
+
+
+async def settle(
+    caller: Caller, run_id: str, question: str, value: Any, *, decline: bool
+) -> Verdict:
+    """Answer or decline a question. Raises `Refused` for any other kind of request."""
+    # `answer` would also top up a budget or resolve an outcome. An id begins with its kind.
+    if not question.startswith("q"):
+        raise Refused(
+            f"{one_line(question, 40)!r} is not a question. Approvals, budgets and unknown "
+            f"outcomes are for a person, at {caller.link_to(await caller.access.show(run_id))}."
+        )
+    if decline:
+        verdict = await caller.access.command(run_id, "reject", request=question)
+    else:
+        verdict = await caller.access.command(run_id, "answer", request=question, value=value)
+    if verdict.doomed:
+        raise Refused(f"It is {verdict.text}")
+    return verdict
+
+
+def _form(schema: Json) -> Json:
+    fields = schema.get("properties", {_TEXT_FIELD: schema})
+    return {
+        "type": "object",
+        "properties": {name: _field(field) for name, field in fields.items()},
+        "required": schema.get("required", list(fields)),
+    }
+
+
+def _field(field: Json) -> Json:
+    about = {"description": printable(field["description"])} if "description" in field else {}
+    if "enum" in field:
+        # MCP's choices are all text. The run reads them back as the field's own type.
+        words = [each if isinstance(each, str) else to_json(each) for each in field["enum"]]
+        return {"type": "string", "enum": words} | about
+    return {key: field[key] for key in ("type", *_KEYWORDS[field["type"]]) if key in field} | about

@@ -1,0 +1,114 @@
+"""A run as a tool's result: words for a model, and the same facts as data."""
+
+from collections.abc import Iterator
+
+import mcp_types as types
+
+from handrail.engine.views import OpenRequest, Run
+from handrail.gateway.mcp.caller import Caller
+from handrail.gateway.mcp.calls import Json
+from handrail.gateway.mcp.receipts import receipt_uri
+from handrail.results import Update
+from handrail.text import one_line, to_json
+
+NO_EVENTS = 2**31 - 1  # As `after`: tell of the run, and of none of its events.
+
+_FACTS = {
+    *("id", "agent", "tenant", "autonomy", "status", "status_text", "poll_after_ms"),
+    *("steps", "tokens", "cost", "currency", "output", "last_error", "warning", "proposals"),
+}
+
+
+async def look(caller: Caller, run_id: str) -> Update:
+    """How the run and its descendants stand. It reads only the store, so it needs no worker."""
+    run = await caller.access.show(run_id)
+    return await anext(caller.access.client.watch(run.id, after=NO_EVENTS))
+
+
+def open_requests(now: Update) -> list[tuple[Run, OpenRequest]]:
+    """Each with the run that asks, which may be a child. A closed run can have unknown outcomes."""
+    runs = [now.run] if now.run.ended else now.waiting
+    return [(run, request) for run in runs for request in run.requests]
+
+
+def asker_of(now: Update, request_id: str) -> Run:
+    """The descendant whose open request this is, or else the run itself."""
+    return next((run for run, each in open_requests(now) if each.id == request_id), now.run)
+
+
+def standing(caller: Caller, now: Update) -> str:
+    """One line on what the run is doing, or on who must act, and where."""
+    if now.run.ended:
+        return now.run.status_text
+    if asking := open_requests(now):
+        run, request = asking[0]
+        more = f" (and {len(asking) - 1} more)" if len(asking) > 1 else ""
+        return f"{run.status_text}{more}; see {caller.link_to(run, request)}"
+    live = one_line(now.live[-200:], 200)
+    return f"{now.run.status_text}: {live}" if live else now.run.status_text
+
+
+def facts(caller: Caller, now: Update) -> Json:
+    requests = [
+        request.model_dump(mode="json", include={"id", "kind", "summary", "expires_at"})
+        | {"run": run.id, "agent": run.agent, "url": caller.link_to(run, request)}
+        | ({"answer_schema": request.answer_schema} if request.kind == "question" else {})
+        for run, request in open_requests(now)
+    ]
+    return now.run.model_dump(mode="json", include=_FACTS) | {
+        "requests": requests,
+        "url": caller.link_to(now.run),
+        "receipt": receipt_uri(now.run.id),
+    }
+
+
+def report(caller: Caller, now: Update, *, note: str = "") -> types.CallToolResult:
+    """For the tools that look at a run or act on it. A failed run is no error of theirs."""
+    run = now.run
+    lines = [note, f"Run {run.id} of {run.agent}: {run.status} ({run.status_text})."]
+    lines += [
+        *_notes(caller, now),
+        *([f"Its answer:\n{output_of(run)}"] * (run.output is not None)),
+    ]
+    return result("\n".join(filter(None, lines)), data=facts(caller, now))
+
+
+def outcome(caller: Caller, now: Update) -> types.CallToolResult:
+    """For an agent's own tool: its answer comes first, and stands alone."""
+    if now.run.status == "succeeded":
+        notes = "\n".join(_notes(caller, now))
+        return result(output_of(now.run), *filter(None, [notes]), data=facts(caller, now))
+    return report(caller, now).model_copy(update={"is_error": now.run.ended})
+
+
+def result(*texts: str, data: Json | None = None, is_error: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(
+        content=[types.TextContent(text=text) for text in texts],
+        structured_content=data,
+        is_error=is_error,
+    )
+
+
+def output_of(run: Run) -> str:
+    if run.output is None:
+        return "It has ended, and no answer is on record."
+    return run.output if isinstance(run.output, str) else to_json(run.output)
+
+
+def _notes(caller: Caller, now: Update) -> Iterator[str]:
+    for proposal in now.run.proposals:
+        call = one_line(f"{proposal.tool}({to_json(proposal.arguments)})", 300)
+        yield f"Only proposed, not run, as this is a draft: {call}"
+    for run, request in (asking := open_requests(now)):
+        if request.kind == "question":
+            yield (
+                f"Question {request.id} for the user: {request.summary}\n"
+                f"Give their answer to answer_question, as: {to_json(request.answer_schema)}"
+            )
+        else:
+            yield (
+                f"A person must see to this {request.kind.replace('_', ' ')} request: "
+                f"{request.summary}\nGive the user this link: {caller.link_to(run, request)}"
+            )
+    if not now.run.ended:
+        yield f"{'Then call' if asking else 'It goes on by itself. Call'} wait_for_run."

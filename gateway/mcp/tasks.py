@@ -1,0 +1,152 @@
+"""The Tasks extension. A task is a run, under the same id, up to the run's first ending."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import mcp_types as types
+import sqlalchemy as sa
+from mcp import Method
+from mcp.server.extension import Extension, MethodBinding
+from mcp.server.mcpserver import require_client_extension
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ConfigDict
+
+from handrail.engine import events as ev
+from handrail.engine.fold import fold
+from handrail.engine.views import Run, view
+from handrail.errors import Refused
+from handrail.gateway.mcp import reports
+from handrail.gateway.mcp.caller import Caller
+from handrail.gateway.mcp.calls import Context, Json, caller_of
+from handrail.gateway.mcp.elicitations import elicitation, take_reply
+from handrail.results import Update
+from handrail.store import journal, tables
+
+TASKS = "io.modelcontextprotocol/tasks"
+
+# MCP keeps `failed` for faults of the server. A run that failed by itself is a tool's error.
+_OUR_FAULTS = ("infrastructure", "terminated")
+_PAYLOADS = ("result", "error", "inputRequests")
+
+
+class _Ref(types.RequestParams):
+    task_id: str
+
+
+class _Replies(_Ref):
+    input_responses: dict[str, Any]
+
+
+class _Task(types.Result):
+    model_config = ConfigDict(extra="allow")
+
+
+class Tasks(Extension):
+    identifier = TASKS
+
+    def methods(self) -> Sequence[MethodBinding]:
+        get = Method("tasks/get", _Ref, _Task, name_param="taskId")
+        update = Method("tasks/update", _Replies, types.Result, name_param="taskId")
+        cancel = Method("tasks/cancel", _Ref, types.Result, name_param="taskId")
+        modern = frozenset(MODERN_PROTOCOL_VERSIONS)
+        return [
+            get.server_binding(self._get, protocol_versions=modern),
+            update.server_binding(self._update, protocol_versions=modern),
+            cancel.server_binding(self._cancel, protocol_versions=modern),
+        ]
+
+    async def _get(self, ctx: Context, params: _Ref) -> _Task:
+        require_client_extension(ctx, TASKS)
+        return _Task.model_validate(await _task(ctx, params.task_id))
+
+    async def _update(self, ctx: Context, params: _Replies) -> types.Result:
+        require_client_extension(ctx, TASKS)
+        caller, replies = caller_of(ctx), params.input_responses
+        now, _ = await _look(caller, params.task_id)
+        taking = (
+            take_reply(caller, run, request, replies[request.id])
+            for run, request in reports.open_requests(now)
+            if request.id in replies
+        )
+        # One reply that does not fit must not cost the others.
+        for error in filter(None, await asyncio.gather(*taking, return_exceptions=True)):
+            raise error
+        return types.Result()
+
+    async def _cancel(self, ctx: Context, params: _Ref) -> types.Result:
+        require_client_extension(ctx, TASKS)
+        caller = caller_of(ctx)
+        now, _ = await _look(caller, params.task_id)
+        try:
+            if not now.run.ended:
+                await caller.access.command(now.run.id, "cancel")
+        except Refused:
+            if not (await caller.access.show(now.run.id)).ended:
+                raise
+        return types.Result()
+
+
+def takes_tasks(ctx: Context) -> bool:
+    client = ctx.session.client_capabilities
+    declared = client is not None and TASKS in (client.extensions or {})
+    return declared and ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+
+async def handle(ctx: Context, run: Run) -> Json:
+    """It is read back from the store, so every replica can resolve it."""
+    task = await _task(ctx, run.id)
+    return {"resultType": "task"} | {k: v for k, v in task.items() if k not in _PAYLOADS}
+
+
+async def _task(ctx: Context, run_id: str) -> Json:
+    caller = caller_of(ctx)
+    now, end = await _look(caller, run_id)
+    run = now.run
+    task: Json = {
+        "taskId": run.id,
+        "statusMessage": reports.standing(caller, now),
+        "createdAt": run.created_at.isoformat(),
+        "lastUpdatedAt": max(each.updated_at for each in (run, *now.waiting)).isoformat(),
+        "ttlMs": None,  # A run is kept until someone prunes it.
+    }
+    if run.status == "cancelled":
+        return task | {"status": "cancelled"}
+    if end and end.cause in _OUR_FAULTS:
+        error = {"code": types.INTERNAL_ERROR, "message": run.status_text}
+        return task | {"status": "failed", "error": error | {"data": reports.facts(caller, now)}}
+    if run.ended:
+        outcome = reports.outcome(caller, now)
+        result = outcome.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return task | {"status": "completed", "result": result}
+    task["pollIntervalMs"] = run.poll_after_ms
+    asked = {
+        request.id: put
+        for asker, request in reports.open_requests(now)
+        if (put := elicitation(caller, asker, request, ctx.session.client_capabilities))
+    }
+    if asked:
+        return task | {"status": "input_required", "inputRequests": asked}
+    return task | {"status": "working"}
+
+
+async def _look(caller: Caller, run_id: str) -> tuple[Update, ev.Finished | None]:
+    now = await reports.look(caller, run_id)
+    return await caller.access.client.store.read(_at_first_ending, now)
+
+
+def _at_first_ending(db: sa.Connection, now: Update) -> tuple[Update, ev.Finished | None]:
+    """A run can be resumed after it has failed or been cancelled, but a task's end is final."""
+    events, ending = tables.events.c, ev.Finished.KIND
+    if not db.scalar(
+        sa.select(events.seq).where(events.run_id == now.run.id, events.kind == ending)
+    ):
+        return now, None
+    entries = [link.entry for link in journal.committed(db, now.run.id)]
+    last = next((place for place, entry in enumerate(entries) if entry.kind == ending), None)
+    if last is None or entries[last].erased:
+        return now, None
+    state = fold(entries[: last + 1])
+    if now.run.ended and sum(entry.kind == ending for entry in entries) == 1:
+        return now, state.end  # The row also knows of unknown outcomes.
+    return Update(run=view(state), events=[], live="", waiting=[]), state.end

@@ -1,0 +1,185 @@
+"""A tool for each agent, and plain ones for clients that have no Tasks."""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from mcp.server.context import HandlerResult
+
+from handrail.agents import Agent, App
+from handrail.engine.terms import LEVELS
+from handrail.engine.views import Run
+from handrail.errors import ConfigError
+from handrail.evals.why import diagnose
+from handrail.gateway.mcp import reports, tasks, view
+from handrail.gateway.mcp.calls import RUN, Context, Tool, caller_of, text_field
+from handrail.gateway.mcp.elicitations import settle
+from handrail.results import Update
+
+USUAL_WAIT_SECONDS = 25  # Hosts commonly give up on a call after a minute.
+LONGEST_WAIT_SECONDS = 300
+
+_GOAL = {"goal": text_field("The job, with all that the agent needs to know to do it.")}
+_OPTIONS = {
+    "idempotency_key": text_field(
+        "Any text that names this job. A repeated call with it gives the same run, not a second."
+    ),
+    "tenant": text_field(
+        "Whom the run is for. Leave it out unless you have several.", **{"x-mcp-header": "Tenant"}
+    ),
+    "autonomy": text_field("`draft` only proposes writes. Usually left out.", enum=list(LEVELS)),
+}
+
+
+def tools_of(app: App) -> list[Tool]:
+    others = [*_plain_tools(app), *view.TOOLS]
+    taken = {tool.name for tool in others}
+    return [*(_agent_tool(agent, taken) for agent in app.agents.values()), *others]
+
+
+def _agent_tool(agent: Agent, taken: set[str]) -> Tool:
+    return Tool(
+        f"agent.{agent.name}" if agent.name in taken else agent.name,
+        f"{agent.description or f'Give a goal to the {agent.name} agent.'}\n"
+        "It works as a durable run, which may stop to ask a person a question or for approval.",
+        partial(call_agent, agent=agent.name),
+        _GOAL,
+        _OPTIONS,
+        view="unless_task",
+    )
+
+
+def _plain_tools(app: App) -> list[Tool]:
+    seconds = {
+        "type": "number",
+        "description": "How long to wait at most.",
+        "minimum": 0,
+        "maximum": LONGEST_WAIT_SECONDS,
+        "default": USUAL_WAIT_SECONDS,
+    }
+    answer = {
+        "description": "Text, or an object that fits the question's `answer_schema`.",
+        "anyOf": [{"type": kind} for kind in ("string", "object", "number", "boolean")],
+    }
+    return [
+        Tool(
+            "start_run",
+            "Start an agent on a goal, and get the run's id at once. Then call wait_for_run.",
+            start_run,
+            {"agent": text_field("Which agent.", enum=list(app.agents))} | _GOAL,
+            _OPTIONS,
+            view="always",
+        ),
+        Tool(
+            "wait_for_run",
+            "Wait until a run ends or needs a person, or the time is up. The run goes on anyway.",
+            wait_for_run,
+            RUN,
+            {"seconds": seconds},
+            read_only=True,
+        ),
+        Tool(
+            "show_run",
+            "How a run stands now: its status, what it waits for, its spend and its answer.",
+            show_run,
+            RUN,
+            {},
+            read_only=True,
+            view="always",
+        ),
+        Tool(
+            "answer_question",
+            "Pass on the user's answer to a run's question, or decline it. It approves nothing.",
+            answer_question,
+            RUN | {"request": text_field("The question's id.")},
+            {"answer": answer, "decline": {"type": "boolean", "description": "Give no answer."}},
+        ),
+        Tool(
+            "cancel_run",
+            "Stop a run and its children. A write that has begun is settled first.",
+            cancel_run,
+            RUN,
+            {"reason": text_field("For the receipt.")},
+        ),
+        Tool(
+            "diagnose_run",
+            "Why a run went wrong: whether state, authority or reasoning was at fault, and where.",
+            diagnose_run,
+            RUN,
+            {},
+            read_only=True,
+        ),
+    ]
+
+
+async def call_agent(ctx: Context, **order: Any) -> HandlerResult:
+    run = await _start(ctx, **order)
+    if tasks.takes_tasks(ctx):
+        return await tasks.handle(ctx, run)
+    return reports.outcome(caller_of(ctx), await _wait(ctx, run.id, USUAL_WAIT_SECONDS))
+
+
+async def start_run(ctx: Context, **order: Any) -> HandlerResult:
+    return await show_run(ctx, (await _start(ctx, **order)).id)
+
+
+async def wait_for_run(
+    ctx: Context, run: str, seconds: float = USUAL_WAIT_SECONDS
+) -> HandlerResult:
+    return reports.report(caller_of(ctx), await _wait(ctx, run, seconds))
+
+
+async def show_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
+    caller = caller_of(ctx)
+    return reports.report(caller, await reports.look(caller, run), note=note)
+
+
+async def answer_question(
+    ctx: Context, run: str, request: str, answer: Any = None, decline: bool = False
+) -> HandlerResult:
+    if decline == (answer is not None):
+        raise ConfigError("Give either `answer`, or `decline` as true.")
+    caller = caller_of(ctx)
+    asker = reports.asker_of(await reports.look(caller, run), request)
+    verdict = await settle(caller, asker.id, request, answer, decline=decline)
+    return await show_run(ctx, run, note=f"Your reply: {verdict.text}")
+
+
+async def cancel_run(ctx: Context, run: str, reason: str = "") -> HandlerResult:
+    access = caller_of(ctx).access
+    await access.show(run)
+    verdict = await access.command(run, "cancel", reason=reason)
+    return await show_run(ctx, run, note=f"Your cancel: {verdict.text}")
+
+
+async def diagnose_run(ctx: Context, run: str) -> HandlerResult:
+    found = diagnose(await caller_of(ctx).access.receipt(run))
+    where = f", at step {found.step}" if found.step else ""
+    lines = [f"Fault: {found.fault}{where}. {found.summary}"]
+    lines += [f"Event {each.seq}: {each.text}" for each in found.evidence]
+    lines += [*found.gaps, f"Next, for an operator: {found.next}"]
+    return reports.result("\n".join(lines), data=found.model_dump(mode="json"))
+
+
+async def _start(ctx: Context, tenant: str | None = None, **order: Any) -> Run:
+    access = caller_of(ctx).access
+    tenant = access.starting_in(tenant)
+    access.require(tenant, "read")  # Nobody gets a handle that they could not resolve.
+    return await access.start(tenant=tenant, **order)
+
+
+async def _wait(ctx: Context, run_id: str, seconds: float) -> Update:
+    """Each change is a progress notification. The wait ends with the caller's token too."""
+    caller = caller_of(ctx)
+    now, said, count = await reports.look(caller, run_id), "", 0
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(seconds, caller.access.principal.expires_at - time.time())):
+            async for now in caller.access.client.watch(run_id, after=reports.NO_EVENTS):
+                if (news := f"step {now.run.steps}: {reports.standing(caller, now)}") != said:
+                    said, count = news, count + 1
+                    await ctx.session.report_progress(count, message=news)
+                if now.waiting:
+                    break
+    return now

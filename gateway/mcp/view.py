@@ -1,0 +1,134 @@
+"""The MCP Apps view of a run: its template, and the two tools that only it may call."""
+
+from importlib.resources import files
+from typing import Any
+
+import mcp_types as types
+from mcp.server.apps import APP_MIME_TYPE, EXTENSION_ID
+from mcp.server.context import HandlerResult
+from mcp.server.extension import Extension
+
+from handrail.engine.views import OpenRequest, Run
+from handrail.errors import Refused
+from handrail.gateway.access import Access
+from handrail.gateway.mcp import reports
+from handrail.gateway.mcp.calls import RUN, Context, Json, Tool, caller_of, text_field
+from handrail.text import one_line, printable, to_json
+
+URI = "ui://handrail/run.html"
+CHANNEL = "mcp-app"
+
+_META = {"ui": {"prefersBorder": True, "csp": {"connectDomains": [], "resourceDomains": []}}}
+
+RESOURCE = types.Resource(
+    name="run-view",
+    uri=URI,
+    description="Shows a run, and the diff that it wants approved.",
+    mime_type=APP_MIME_TYPE,
+    _meta=_META,
+)
+
+
+class Views(Extension):
+    identifier = EXTENSION_ID
+
+
+def is_declared(ctx: Context) -> bool:
+    """Whether the client says that it shows views, in this request or as its handshake."""
+    client = ctx.session.client_capabilities
+    if ctx.method == "initialize":
+        client = types.InitializeRequestParams.model_validate(ctx.params or {}).capabilities
+    media_types = ((client and client.extensions) or {}).get(EXTENSION_ID, {}).get("mimeTypes")
+    return isinstance(media_types, list) and APP_MIME_TYPE in media_types
+
+
+def template() -> types.TextResourceContents:
+    """The same for everyone. It holds no data, and asks the host for a run's."""
+    folder = files(__package__)
+    page, style, script = ((folder / f"view.{kind}").read_text("utf-8") for kind in _PARTS)
+    html = page.replace("/* view.css */", style).replace("/* view.js */", script)
+    return types.TextResourceContents(uri=URI, text=html, mime_type=APP_MIME_TYPE, _meta=_META)
+
+
+_PARTS = ("html", "css", "js")
+
+
+async def view_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
+    caller = caller_of(ctx)
+    now = await reports.look(caller, run)
+    data = reports.facts(caller, now) | {"goal": now.run.goal, "note": note}
+    data["output"] = None if now.run.output is None else reports.output_of(now.run)
+    data["proposals"] = [_call(each.tool, each.arguments) for each in now.run.proposals]
+    for shown, (asker, request) in zip(data["requests"], reports.open_requests(now), strict=True):
+        shown["changes"] = [
+            _call(change.tool, change.arguments) | {"effect": change.effect, "diff": change.preview}
+            for change in request.changes
+        ]
+        shown["quorum"] = request.quorum
+        shown["approvers"] = [actor.name for actor in request.approvers]
+        shown["hindrance"] = _hindrance(caller.access, asker, request)
+    return reports.result(reports.standing(caller, now), data=_spelt_out(data))
+
+
+async def decide(
+    ctx: Context, run: str, request: str, verdict: str, reason: str = ""
+) -> HandlerResult:
+    caller = caller_of(ctx)
+    asker = reports.asker_of(await reports.look(caller, run), request)
+    if not request.startswith("a"):  # An id begins with its request's kind.
+        raise Refused(f"{one_line(request, 40)!r} is not an approval. Use the console.")
+    said = await caller.access.through(CHANNEL).command(
+        asker.id, verdict, request=request, reason=reason
+    )
+    done = "Approved." if verdict == "approve" else "Rejected."
+    return await view_run(ctx, run, note=done if said.status == "accepted" else said.text)
+
+
+def _hindrance(access: Access, run: Run, request: OpenRequest) -> str:
+    """Why the view offers no buttons, if so. The run itself has the last word."""
+    name = access.principal.name
+    if request.kind == "question":
+        return "Answer in the conversation, or in the console."
+    if request.kind != "approval":
+        return "This is decided in the console."
+    if not access.principal.may("approve", run.tenant):
+        return f"{name} is connected without the scope “approve”. Decide this in the console."
+    if request.not_starter and name == run.started_by:
+        return "You started this run, so someone else must approve."
+    if any(actor.name == name for actor in request.approvers):
+        return "You have approved. It now waits for someone else."
+    return ""
+
+
+def _call(tool: str, arguments: Json) -> Json:
+    # As text, since JavaScript would round a large number.
+    return {"tool": tool, "arguments": [[name, to_json(each)] for name, each in arguments.items()]}
+
+
+def _spelt_out(value: Any) -> Any:
+    """The view shows text as text, but control codes could still reorder or hide some of it."""
+    match value:
+        case str():
+            return printable(value)
+        case list():
+            return [_spelt_out(each) for each in value]
+        case dict():
+            return {name: _spelt_out(each) for name, each in value.items()}
+    return value
+
+
+TOOLS = [
+    Tool("view_run", "For the view: a run and its diff.", view_run, RUN, {}, True, "its_own"),
+    Tool(
+        "decide_in_view",
+        "For the view: a person's decision on an approval. It takes the scope `approve`.",
+        decide,
+        RUN
+        | {
+            "request": text_field("The approval's id."),
+            "verdict": text_field("What the person chose.", enum=["approve", "reject"]),
+        },
+        {"reason": text_field("For the receipt. After a rejection, the agent is told.")},
+        view="its_own",
+    ),
+]
