@@ -86,7 +86,7 @@ async def test_childrens_questions_surface_on_the_parent_and_are_settled_singly(
     await host.reply(task, second, "decline")
     assert text((await host.until(task, "completed"))["result"]) == "Both."
     client = served.stack.client
-    children = [await client.receipt(each.run) for each in (await client.receipt(task)).children]
+    children = [await client.receipt(each.id) for each in (await client.receipt(task)).children]
     assert sorted(each.decisions[0].verdict for each in children) == ["answer", "reject"]
 
 
