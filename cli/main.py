@@ -21,11 +21,12 @@ from handrail.cli import (
     look,
     set_up,
     start,
+    store,
 )
 from handrail.cli.plumbing import Exit, print_json
 
 _PANELS = {
-    "Set up": (set_up, gateway, connectors, doctor),
+    "Set up": (set_up, gateway, connectors, store, doctor),
     "Start": (start,),
     "Look": (look,),
     "Decide": (decide,),

@@ -78,7 +78,7 @@ class Client:
         patience: Duration = "4s",
     ) -> None:
         self.config = config if isinstance(config, Config) else Config.load(config)
-        self.store = Store(self.config.store_url)
+        self.store = Store.of(self.config)
         self.actor = ev.Actor(name=one_line(by or _user(), limits.NAME_CHARS), channel=channel)
         self._patience = parse_duration(patience)
         self._link = _Link()

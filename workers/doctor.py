@@ -153,7 +153,7 @@ class _Doctor:
             yield Finding("fail", text, "Run `handrail worker`.")
 
     async def _store(self) -> Findings:
-        store = Store(self._config.store_url)
+        store = Store.of(self._config)
         try:
             open_runs = await store.write(runs.search, statuses=OPEN)
             yield Finding("ok", f"It can be written. Open runs: {len(open_runs)}.")

@@ -43,7 +43,7 @@ async def running_worker(
     queues = _served(app, queues)
     async with AsyncExitStack() as held:
         held.push_async_callback(binding.close, app)
-        store = Store(config.store_url)
+        store = Store.of(config)
         held.push_async_callback(asyncio.to_thread, store.close)
         await store.read(runs.search, limit=1)
         temporal = await connect(config)

@@ -5,14 +5,19 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
+from handrail.encryption.keyring import Keyring
 from handrail.errors import ConfigError, Unavailable
 from handrail.store.backends import backend_for
+from handrail.store.columns import give_keyring
 from handrail.store.locks import HELD, hold
 from handrail.text import one_line
+
+if TYPE_CHECKING:
+    from handrail.config import Config
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,12 +28,18 @@ _ALEMBIC = threading.Lock()  # It keeps the connection that it is migrating in a
 
 
 class Store:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keyring: Keyring | None = None) -> None:
+        self.keyring = keyring or Keyring()
         self._backend = backend_for(url)
+        give_keyring(self._backend.engine.dialect, self.keyring)
         self._ready = False
         self._preparing = threading.Lock()
         self._writers = ThreadPoolExecutor(self._backend.WRITERS, thread_name_prefix="store-write")
         self._readers = ThreadPoolExecutor(self._backend.READERS, thread_name_prefix="store-read")
+
+    @classmethod
+    def of(cls, config: "Config") -> "Store":
+        return cls(config.store_url, Keyring.of(config))
 
     @property
     def name(self) -> str:
@@ -107,9 +118,9 @@ def _revision(db: sa.Connection) -> str | None:
 
 def _migrate(db: sa.Connection) -> None:
     from alembic import command
-    from alembic.config import Config
+    from alembic.config import Config as AlembicConfig
 
-    settings = Config(attributes={"connection": db})
+    settings = AlembicConfig(attributes={"connection": db})
     location = str(Path(__file__).with_name("migrations"))
     settings.set_main_option("script_location", location.replace("%", "%%"))
     hold(db, "schema")

@@ -4,7 +4,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from handrail.store.columns import TEXT
+from handrail.store.columns import SEALED_BYTES, SEALED_DATA, SEALED_TEXT, TEXT
 
 metadata = sa.MetaData()
 
@@ -27,21 +27,21 @@ runs = sa.Table(
     _key("id"),
     _required("tenant"),
     _required("agent"),
-    _required("goal"),
+    _required("goal", SEALED_TEXT),
     _required("status"),
-    _required("status_text"),
+    _required("status_text", SEALED_TEXT),
     _optional("waiting_for"),
     _required("steps", sa.BigInteger),
     _required("tokens", sa.BigInteger),
     _required("cost"),
-    _optional("last_error"),
-    _required("details"),  # the rest of the run's view, as JSON
+    _optional("last_error", SEALED_TEXT),
+    _required("details", SEALED_DATA),  # the rest of the run's view, as JSON
     _required("created_at", sa.Double),
     _required("since", sa.Double),
     _optional("parent"),
     _optional("idempotency_key"),
     _optional("request_digest"),
-    _optional("launch"),  # the workflow's input, until a worker has taken the run up
+    _optional("launch", SEALED_DATA),  # the workflow's input, until a worker has taken the run up
     _required("has_slot", sa.Boolean),
     sa.Index("runs_by_key", "tenant", "idempotency_key", unique=True),
     sa.Index("runs_by_age", "created_at", "id"),
@@ -62,8 +62,8 @@ journals = sa.Table(
     _optional("activity"),
     _required("fence", sa.Double),  # only the attempt scheduled at this time may write
     _optional("reset"),  # the execution that a reset began
-    _optional("cancel"),
-    _optional("live"),
+    _optional("cancel", SEALED_DATA),
+    _optional("live", SEALED_TEXT),
 )
 
 events = sa.Table(
@@ -77,12 +77,12 @@ events = sa.Table(
     _required("at", sa.Double),
     _required("kind"),
     _required("digest"),
-    _required("salt"),
-    _required("body"),
+    _required("salt", SEALED_DATA),
+    _required("body", SEALED_DATA),
     _optional("command"),
 )
 
-blobs = sa.Table("blobs", metadata, _key("run_id"), _key("hash"), _required("data", sa.LargeBinary))
+blobs = sa.Table("blobs", metadata, _key("run_id"), _key("hash"), _required("data", SEALED_BYTES))
 
 effects = sa.Table(
     "effects",
@@ -93,16 +93,16 @@ effects = sa.Table(
     _required("call"),
     _required("owner"),
     _required("tool"),
-    _required("arguments"),
+    _required("arguments", SEALED_DATA),
     _optional("approval"),
     _required("state"),
     _required("attempt", sa.Integer),
     _required("generation", sa.Integer),
     _required("entered_at", sa.Double),
     _required("deadline", sa.Double),
-    _required("result"),
-    _optional("resolved_by"),
-    _required("late"),
+    _required("result", SEALED_DATA),
+    _optional("resolved_by", SEALED_TEXT),
+    _required("late", SEALED_DATA),
     sa.Index("effects_by_run", "run_id"),
     sa.Index("effects_by_state", "state"),
 )
@@ -132,7 +132,7 @@ executions = sa.Table(
     _key("run_id"),
     _key("id"),
     _required("seen_at", sa.Double),
-    _optional("history", sa.LargeBinary),
+    _optional("history", SEALED_BYTES),
 )
 
 notices = sa.Table(
@@ -141,10 +141,10 @@ notices = sa.Table(
     _key("id"),
     _required("run_id"),
     _required("tenant"),
-    _required("body"),
+    _required("body", SEALED_DATA),
     _required("attempts", sa.Integer),
     _optional("due_at", sa.Double),  # None once delivered, or given up on
-    _optional("error"),
+    _optional("error", SEALED_TEXT),
     sa.Index("notices_by_due", "due_at"),
 )
 

@@ -1,0 +1,60 @@
+"""Moves a whole store to another database."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import sqlalchemy as sa
+
+from handrail.errors import Refused
+from handrail.store.columns import without_nul
+from handrail.store.database import Store
+from handrail.store.locks import hold
+from handrail.store.paging import Row, page
+from handrail.store.tables import metadata
+
+
+async def copy(source: Store, target: Store) -> dict[str, int]:
+    """The rows copied, by table. It is one transaction, so the target gets all or nothing."""
+    await source.read(page, metadata.tables["runs"], None)  # Fail before the target is made.
+    return await target.write(_fill, source, target.name)
+
+
+def _fill(db: sa.Connection, source: Store, name: str) -> dict[str, int]:
+    hold(db, "copy")
+    for table in metadata.sorted_tables:
+        if db.scalar(sa.select(sa.exists().select_from(table))):
+            raise Refused(
+                f"{name} already holds runs, or what they left in `{table.name}`. "
+                "Copy into a new database."
+            )
+    counts = dict.fromkeys(metadata.tables, 0)
+    for table in metadata.sorted_tables:
+        for rows in _pages(source, table):
+            db.execute(table.insert(), rows)
+            counts[table.name] += len(rows)
+    # The source is read anew, which also shows whether anything wrote to it meanwhile.
+    for table in metadata.sorted_tables:
+        for theirs, ours in zip_longest(_pages(source, table), _pages(db, table), fillvalue=[]):
+            if _comparable(theirs) != _comparable(ours):
+                raise Refused(
+                    f"The table `{table.name}` of {source.name} differs from its copy, so nothing "
+                    "was copied. Stop every worker and gateway, and try again."
+                )
+    return counts
+
+
+def _pages(where: Store | sa.Connection, table: sa.Table) -> Iterator[list[Row]]:
+    last = None
+    while rows := (
+        asyncio.run(where.read(page, table, last))
+        if isinstance(where, Store)
+        else page(where, table, last)
+    ):
+        yield rows
+        last = rows[-1]
+
+
+def _comparable(rows: list[Row]) -> list[list[Any]]:
+    return [[without_nul(v) if isinstance(v, str) else v for v in row.values()] for row in rows]

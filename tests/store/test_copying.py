@@ -1,0 +1,80 @@
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from handrail import Client
+from handrail.errors import Refused
+from handrail.evals.scripted_model import call
+from handrail.store import Store, copying, tables
+from support.command import handrail
+from support.shop import Shop
+
+MANY = [{"id": f"pass {n}", "expires_at": n / 7} for n in range(450)]
+
+
+async def move(stack, url):
+    await stack.stop_worker()
+    with closing(Store(url)) as target:
+        rows = await copying.copy(stack.client.store, target)
+    await stack.client.close()
+    stack.config = stack.config.model_copy(update={"store": url})
+    stack.client = Client(stack.config, app=stack.app, patience=90)
+    await stack.start_worker()
+    return rows
+
+
+@pytest.mark.postgres
+async def test_an_open_run_goes_on_in_postgresql_and_then_in_sqlite_again(
+    handrail_stack, postgres, tmp_path
+):
+    shop = Shop()
+    script = [call("refund", order=1), call("refund", order=2), "Done. " * 2000]
+    async with handrail_stack(shop.agent(), script) as stack:
+        ended = await stack.finish(await stack.start("First"), approve=True)
+        run = await stack.start("\ufdd0Second é")
+        await stack.request(run)
+        await stack.client.store.write(lambda db: db.execute(tables.spent_passes.insert(), MANY))
+
+        for url in (postgres.new_database(), f"sqlite:///{tmp_path / 'back.db'}"):
+            rows = await move(stack, url)
+            assert (rows["runs"], rows["spent_passes"]) == (2, len(MANY))
+            assert await stack.client.receipt(ended.run.id) == ended
+            decided = await stack.approve(run)
+            await stack.until(run, lambda now, old=decided: now.ended or now.requests != (old,))
+            await stack.until(run, lambda now: now.ended or now.requests)
+
+        receipt = await stack.finish(run)
+        assert (receipt.run.status, receipt.run.goal) == ("succeeded", "\ufdd0Second é")
+        assert len(shop.done) == len(set(shop.keys)) == 4
+        await stack.client.close()
+
+
+async def test_a_source_that_changes_meanwhile_leaves_the_target_empty(tmp_path):
+    class Busy(Store):
+        async def read(self, work, *arguments):
+            await self.write(lambda db: db.exec_driver_sql("UPDATE pools SET steps = steps + 1"))
+            return await super().read(work, *arguments)
+
+    with (
+        closing(Busy(f"sqlite:///{tmp_path / 'old.db'}")) as old,
+        closing(Store(f"sqlite:///{tmp_path / 'new.db'}")) as new,
+    ):
+        pool = {"name": "day", "steps": 0, "tokens": 0, "nanos": 0}
+        await old.write(lambda db: db.execute(tables.pools.insert(), pool))
+        with pytest.raises(Refused, match="Stop every worker"):
+            await copying.copy(old, new)
+        assert await new.read(lambda db: db.execute(tables.pools.select()).all()) == []
+
+
+async def test_the_commands_migrate_copy_and_refuse_a_target_in_use(tmp_path):
+    def store(*arguments, **options):
+        return asyncio.to_thread(handrail, tmp_path, "store", *arguments, **options)
+
+    (tmp_path / "handrail.toml").touch()
+    made = (await store("migrate", "--json")).json
+    with closing(Store(f"sqlite:///{made['store']}")) as old:
+        await old.write(lambda db: db.execute(tables.spent_passes.insert(), MANY))
+    target = {"NEW": f"sqlite:///{tmp_path / 'new.db'}"}
+    assert "checked 450 rows" in (await store("copy", "env:NEW", env=target)).out
+    assert "already holds" in (await store("copy", target["NEW"], expect=1)).err
