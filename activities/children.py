@@ -18,6 +18,7 @@ from handrail.errors import ConfigError, NotFound, Refused
 from handrail.pinning import new_run_id, pin
 from handrail.starting import enrol
 from handrail.store import runs
+from handrail.telemetry.context import RunTrace, current_traceparent
 
 # A child wakes its parent when it ends; this is for a wake-up that gets lost.
 _LOOK_AGAIN_SECONDS = 300
@@ -54,6 +55,8 @@ def _pin_child(session: Session, call: PendingCall) -> ev.Started:
         actor=parent.actor,
         decision_keys=parent.decision_keys,
         origin=ev.Origin(kind="child", source=state.id),
+        # The same, but that the first knows whether the parent is sampled.
+        trace=current_traceparent() or RunTrace.of(state.id, parent.trace).traceparent,
         depth=parent.depth + 1,
         pools=(*parent.pools, Pool(name=name, label=f"the budget of run {state.id}", limits=left)),
     )

@@ -9,7 +9,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from handrail.activities import children
+from handrail.activities import children, milestones, tracing
 from handrail.activities.services import Services, log
 from handrail.activities.session import Memories, Session
 from handrail.activities.stepping import proceed
@@ -74,10 +74,12 @@ class Activities:
         async with self._guarded():
             known = self._memories.take(handoff.head)
             session = await Session.open(self._services, writer, handoff, known)
+            tracing.enter(session)
             async with _alongside(session.keep_watch()):
                 after = await proceed(session, writing=writing)
             await session.stage()
             child = await children.launch_for(session)
+            await milestones.report(session, handoff)
         if after.do in ("advance", "write") or (after.seconds or 3600) < 60:
             self._memories.keep(session.memory)
         return Progress(

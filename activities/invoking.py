@@ -8,12 +8,13 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from handrail import limits
+from handrail.activities import tracing
 from handrail.activities.session import Session
 from handrail.context import Context
 from handrail.engine.state import PendingCall
@@ -73,14 +74,22 @@ def todays_tool(session: Session, call: PendingCall) -> Tool:
     return current_tool(services.config, services.app, session.state.start, call.tool)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TracedContext(Context):
+    span_for: Callable[[Callable[..., Any]], tracing.ToolSpan | None] = field(repr=False)
+
+
 def context_for(session: Session, call: PendingCall, key: str = "") -> Context:
     tenant = session.state.start.acting_tenant
-    return Context(
+    return _TracedContext(
         run_id=session.state.id,
         tenant=tenant,
         idempotency_key=key,
         read_secret=lambda name: session.services.vault.secret(tenant, name),
         report_progress=lambda text: session.show(f"{call.tool}: {text}\n"),
+        span_for=lambda function: (
+            tracing.ToolSpan(session, call, function) if tracing.is_measuring() else None
+        ),
     )
 
 
@@ -91,9 +100,18 @@ class Invocation:
         self._in_thread = not inspect.iscoroutinefunction(function)
         # The function gets its own copy, so that it cannot change what was approved.
         copies = copy.deepcopy(arguments)
+        self._span = ctx.span_for(function) if isinstance(ctx, _TracedContext) else None
         self.task = asyncio.create_task(self._run(function, ctx, *copies))
 
     async def within(self, seconds: float) -> Returned:
+        returned = Returned(error=asyncio.CancelledError())
+        try:
+            return (returned := await self._within(seconds))
+        finally:
+            if self._span:  # At the time-out, as a body that hangs would never export it.
+                self._span.end(returned.error, returned.text)
+
+    async def _within(self, seconds: float) -> Returned:
         try:
             await asyncio.wait([self.task], timeout=seconds)
         finally:
@@ -109,6 +127,8 @@ class Invocation:
         )
 
     async def _run(self, function: Callable[..., Any], *arguments: Any) -> Returned:
+        if self._span:
+            self._span.make_current()
         try:
             if not self._in_thread:
                 return Returned(await function(*arguments))

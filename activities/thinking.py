@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from handrail import limits
-from handrail.activities import replies
+from handrail.activities import replies, tracing
 from handrail.activities.compaction import compaction
 from handrail.activities.models.oddities import silently_truncated
 from handrail.activities.models.wire import Listener, ModelError, Prompt, Reply, Tokens
@@ -159,9 +159,10 @@ async def _complete(session: Session, model: _Model, prompt: Prompt) -> Reply:
     listener = Listener(
         on_text=on_text, on_accepted=on_accepted, abandoned=lambda: session.cancel_flag is not None
     )
-    return await session.services.models.complete(
+    asking = session.services.models.complete(
         settings, model.key, prompt, listener, response_id=session.state.response_id
     )
+    return await tracing.chat(session, model.name, prompt, model.cost, asking)
 
 
 def _accept(session: Session, model: _Model, reply: Reply, seconds: float) -> None:

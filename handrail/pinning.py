@@ -12,6 +12,7 @@ from handrail.engine.events import Actor, Started
 from handrail.engine.terms import EFFECTS, LEVELS, AgentTerms, Autonomy, Limits, ToolTerms
 from handrail.errors import ConfigError, NotFound, Refused, choices
 from handrail.prices import price_of
+from handrail.telemetry.context import RunTrace, current_traceparent
 from handrail.text import byte_size, to_json, well_formed
 from handrail.tools import Tool, key_fields
 
@@ -32,6 +33,7 @@ def pin(
     tenant: str,
     autonomy: Autonomy | None,
     actor: Actor,
+    trace: str | None = None,
     **more: Any,
 ) -> Started:
     """A run's first event. Raises `ConfigError` or `NotFound` for a run that could not work."""
@@ -47,6 +49,8 @@ def pin(
         )
     budget = agent.budget.limits(config.currency)
     check_models(config, agent, settings, budget)
+    if actor.channel != "schedule":  # A firing has no caller, whatever its worker was started in.
+        trace = trace or current_traceparent()
     return Started(
         run_id=run_id,
         agent=agent_terms(agent, settings),
@@ -58,6 +62,7 @@ def pin(
         on_limit=agent.budget.on_limit,
         currency=config.currency,
         actor=actor,
+        trace=trace or RunTrace.of(run_id).traceparent,
         encrypted=config.encryption is not None,
         **more,
     )

@@ -21,6 +21,7 @@ from handrail.engine.terms import MAIN_QUEUE
 from handrail.errors import ConfigError, HandrailError, choices
 from handrail.pinning import check_tenants
 from handrail.store import Store, runs
+from handrail.telemetry.exporting import exporting
 from handrail.vault import Vault
 from handrail.workers.reconciler import Reconciler, wake_unserved
 from handrail.workers.webhooks import deliver_due
@@ -53,6 +54,7 @@ async def running_worker(
         )
         held.push_async_callback(services.models.aclose)
         held.callback(_scrub_logs(services.vault))
+        await held.enter_async_context(exporting(config, services.vault, store))
 
         chores: list[tuple[Callable[[], Awaitable[None]], float]] = []
         if MAIN_QUEUE in queues:

@@ -1,0 +1,1 @@
+"""Traces, metrics and logs. Only `pipelines` imports the OpenTelemetry SDK."""

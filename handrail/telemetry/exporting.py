@@ -1,0 +1,115 @@
+"""Turns export on, as the standard `OTEL_*` variables say, for as long as a process serves."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import urlsplit
+
+from opentelemetry import metrics, trace
+
+from handrail.config import Config
+from handrail.errors import ConfigError
+from handrail.store import Store
+from handrail.telemetry import gauges, privacy
+from handrail.text import one_line
+from handrail.vault import Vault
+
+Signal = Literal["traces", "metrics"]
+
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+@dataclass(frozen=True)
+class Exporter:
+    name: str
+    """Of its entry point."""
+    variable: str
+    """The setting that asked for it."""
+
+
+def is_tracing() -> bool:
+    idle = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+    return not isinstance(trace.get_tracer_provider(), idle)
+
+
+def is_metering() -> bool:
+    # The API keeps the class of its placeholder private.
+    return not type(metrics.get_meter_provider()).__module__.startswith("opentelemetry.metrics")
+
+
+@asynccontextmanager
+async def exporting(
+    config: Config, vault: Vault, store: Store | None = None
+) -> AsyncIterator[None]:
+    """Providers that the program has installed are left as they are. `store` feeds the gauges."""
+    privacy.captures_content()
+    traces = [] if is_tracing() else exporters_of("traces")
+    meters = [] if is_metering() else exporters_of("metrics")
+    if traces or meters:
+        from handrail.telemetry import pipelines
+
+        pipelines.install(traces, meters)
+    with ExitStack() as held:
+        held.enter_context(privacy.scrubbing(vault.scrub))
+        if store and is_metering():
+            held.enter_context(gauges.watching(config, store))
+        try:
+            yield
+        finally:
+            if is_tracing() or is_metering():
+                await asyncio.to_thread(_flush)
+
+
+def _flush() -> None:
+    for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
+        if flush := getattr(provider, "force_flush", None):
+            try:
+                flush()
+            except Exception as error:
+                gauges.log.warning("Some telemetry was not exported: %s", error)
+
+
+def exporters_of(signal: Signal) -> list[Exporter]:
+    """Unlike the SDK's default, none unless an exporter or an endpoint is named."""
+    if _setting("OTEL_SDK_DISABLED").lower() == "true":
+        return []
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    named = _setting(variable).lower() or ("otlp" if _otlp(signal, "ENDPOINT")[1] else "none")
+    wanted = dict.fromkeys(name.strip() for name in named.split(","))
+    return [
+        _otlp_exporter(signal) if name == "otlp" else Exporter(name, variable)
+        for name in wanted
+        if name not in ("", "none")
+    ]
+
+
+def _otlp_exporter(signal: Signal) -> Exporter:
+    variable, protocol = _otlp(signal, "PROTOCOL")
+    if (protocol := protocol or "http/protobuf") not in _PROTOCOLS:
+        raise ConfigError(f"{variable} is {one_line(protocol, 60)!r}. Use http/protobuf or grpc.")
+    where, endpoint = _otlp(signal, "ENDPOINT")
+    if endpoint and protocol != "grpc" and not _is_url(endpoint):
+        raise ConfigError(f"{where} needs a whole address, such as http://127.0.0.1:4318.")
+    return Exporter(_PROTOCOLS[protocol], variable)
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _otlp(signal: Signal, what: str) -> tuple[str, str]:
+    """The variable in force, and its value."""
+    own, shared = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{what}", f"OTEL_EXPORTER_OTLP_{what}"
+    variable = own if _setting(own) else shared
+    return variable, _setting(variable)
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip()

@@ -1,0 +1,105 @@
+"""The SDK's providers. This is imported only once an exporter is configured."""
+
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points, version
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from handrail.errors import ConfigError
+from handrail.telemetry.privacy import scrub
+from handrail.text import one_line
+
+if TYPE_CHECKING:
+    from handrail.telemetry.exporting import Exporter
+
+_BATCH_MILLIS = 200  # The SDK waits five seconds, and a worker that is killed loses what waits.
+
+
+def install(traces: Sequence["Exporter"], meters: Sequence["Exporter"]) -> None:
+    """The providers shut themselves down when the process exits."""
+    try:
+        span_exporters = [_load("traces", each) for each in traces]
+        metric_exporters = [_load("metrics", each) for each in meters]
+        resource = _resource()
+        if span_exporters:
+            provider = TracerProvider(resource=resource)
+            delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _BATCH_MILLIS
+            for exporter in span_exporters:
+                provider.add_span_processor(_Scrubbing(exporter, schedule_delay_millis=delay))
+            trace.set_tracer_provider(provider)
+        if metric_exporters:
+            readers = [
+                each if isinstance(each, MetricReader) else PeriodicExportingMetricReader(each)
+                for each in metric_exporters
+            ]
+            metrics.set_meter_provider(MeterProvider(readers, resource=resource))
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"An OTEL_* variable is wrong: {one_line(str(error), 300)}") from None
+
+
+def _load(signal: str, exporter: "Exporter") -> Any:
+    installed = entry_points(group=f"opentelemetry_{signal}_exporter")
+    if exporter.name in installed.names:
+        return installed[exporter.name].load()()
+    if exporter.name == "otlp_proto_grpc":
+        raise ConfigError(
+            f"{exporter.variable}=grpc needs the package opentelemetry-exporter-otlp-proto-grpc. "
+            "Install it, or use http/protobuf."
+        )
+    raise ConfigError(
+        f"{exporter.variable} names {one_line(exporter.name, 60)!r}, which is not installed. "
+        f"Use {', '.join(sorted({'otlp', 'none', *installed.names}))}, or install its package."
+    )
+
+
+def _resource() -> Resource:
+    given = Resource.create()
+    # Without an instance id, the series of two workers would overwrite each other.
+    defaults = {"service.version": version("handrail"), "service.instance.id": str(uuid.uuid4())}
+    unnamed = str(given.attributes["service.name"]).startswith("unknown_service")
+    name = {"service.name": "handrail"} if unnamed else {}
+    return Resource(defaults).merge(given).merge(Resource(name))
+
+
+class _Scrubbing(BatchSpanProcessor):
+    """Tools and their libraries make spans too, with addresses and exceptions in them."""
+
+    def on_end(self, span: ReadableSpan) -> None:
+        said = span.status.description
+        super().on_end(
+            ReadableSpan(
+                name=scrub(span.name),
+                context=span.context,
+                parent=span.parent,
+                resource=span.resource,
+                attributes=_clean(span.attributes),
+                events=[
+                    Event(scrub(e.name), _clean(e.attributes), e.timestamp) for e in span.events
+                ],
+                links=[trace.Link(link.context, _clean(link.attributes)) for link in span.links],
+                kind=span.kind,
+                status=trace.Status(span.status.status_code, said and scrub(said)),
+                start_time=span.start_time,
+                end_time=span.end_time,
+                instrumentation_scope=span.instrumentation_scope,
+            )
+        )
+
+
+def _clean(value: Any) -> Any:
+    match value:
+        case str():
+            return scrub(value)
+        case Mapping():
+            return {name: _clean(each) for name, each in value.items()}
+        case list() | tuple():
+            return tuple(map(_clean, value))
+    return value
