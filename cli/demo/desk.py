@@ -14,7 +14,7 @@ If a fact that the policy needs is missing, get it with ask_human. Then, in one 
 the policy allows, if anything, and reply to the customer. End with one line on what you did."""
 
 
-def desk(path: Path) -> App:
+def desk(path: Path, *, escalate_to: str | None = None) -> App:
     """The desk's app, on the database at `path`, which is seeded if it does not exist."""
     if not path.exists():
         seed(path)
@@ -76,6 +76,7 @@ def desk(path: Path) -> App:
         Agent(
             "support",
             model="small",
+            escalate_to=escalate_to,
             instructions=INSTRUCTIONS,
             tools=[last_tickets, read_policy, find_order, refund, reply],
             budget=Budget(steps=12),

@@ -25,7 +25,7 @@ from pathlib import Path
 
 from handrail.cli.demo.desk import desk
 
-app = desk(Path(__file__).with_name("{DATABASE}"))
+app = desk(Path(__file__).with_name("{DATABASE}"), escalate_to="large")
 '''
 
 
@@ -82,8 +82,11 @@ def _forget_the_users_settings(*, but: str) -> None:
 
 
 def _settings_file(model: Settings) -> str:
-    lines = [f'app = "{Path(_APP_FILE).stem}:app"', "", "[models.small]"]
-    lines += [f"{name} = {_toml(value)}" for name, value in to_jsonable_python(model).items()]
+    """The demo has one model, which plays both parts."""
+    settings = [f"{name} = {_toml(value)}" for name, value in to_jsonable_python(model).items()]
+    lines = [f'app = "{Path(_APP_FILE).stem}:app"']
+    for lane in ("small", "large"):
+        lines += ["", f"[models.{lane}]", *settings]
     return "\n".join([*lines, "", "[tenants.default]", 'autonomy = "production"', ""])
 
 
