@@ -1,5 +1,175 @@
 """`handrail connectors`: review and check what MCP servers may do."""
 
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from handrail.cli.plumbing import AsJson, Exit, examples, execute, note, print_result, reporting
+from handrail.errors import ConfigError
+
+if TYPE_CHECKING:
+    from handrail.config import Config
+    from handrail.connectors.review import Review
+
 commands = typer.Typer()
+connectors = typer.Typer(no_args_is_help=True)
+commands.add_typer(
+    connectors,
+    name="connectors",
+    help="Review and check what MCP servers may do.",
+    rich_help_panel="Set up",
+)
+
+_DECISIONS, _TERMS = "Decisions", "Terms of the tools under --allow"
+
+
+class Effect(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    IRREVERSIBLE = "irreversible"
+
+
+def _option(panel: str, metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+Many = list[str] | None
+Names = Annotated[Many, typer.Argument(metavar="[NAME]...", help="By default, every connector.")]
+Tenant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Whose credentials to connect with.")
+]
+
+
+@connectors.command(
+    epilog=examples(
+        "connectors review files",
+        "connectors review files --allow read_text_file --effect read --within path=docs",
+        "connectors review files --allow edit_file --within path=docs --dry-run dryRun",
+        "connectors review files --accept edit_file@3fa1c09b --deny-rest",
+    )
+)
+def review(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A connector in handrail.toml.")],
+    allow: Annotated[Many, _option(_DECISIONS, "TOOL,…", "Grant these, on these terms.")] = None,
+    accept: Annotated[Many, _option(_DECISIONS, "TOOL,…", "Keep a changed tool's grant.")] = None,
+    deny: Annotated[Many, _option(_DECISIONS, "TOOL,…", "Grant these nothing.")] = None,
+    deny_rest: Annotated[
+        bool, typer.Option("--deny-rest", help="Deny every new tool.", rich_help_panel=_DECISIONS)
+    ] = False,
+    effect: Annotated[
+        Effect | None, typer.Option(help="By default, irreversible.", rich_help_panel=_TERMS)
+    ] = None,
+    pin: Annotated[Many, _option(_TERMS, "ARG=VALUE", "Hide it, and always send this.")] = None,
+    within: Annotated[Many, _option(_TERMS, "ARG=FOLDER", "Keep paths in one folder.")] = None,
+    one_of: Annotated[Many, _option(_TERMS, "ARG=A,B", "Allow only these values.")] = None,
+    pattern: Annotated[Many, _option(_TERMS, "ARG=REGEX", "The whole value must match.")] = None,
+    dry_run: Annotated[Many, _option(_TERMS, "ARG", "Preview with this set to true.")] = None,
+    preview: Annotated[str | None, _option(_TERMS, "TOOL", "Preview with this read.")] = None,
+    key: Annotated[str | None, _option(_TERMS, "ARG", "Send the idempotency key here.")] = None,
+    idempotent: Annotated[
+        bool, typer.Option("--idempotent", help="A repeat is safe.", rich_help_panel=_TERMS)
+    ] = False,
+    errors: Annotated[
+        str | None, _option(_TERMS, "MEANING", "`not-performed` if an error changes nothing.")
+    ] = None,
+    timeout: Annotated[str | None, _option(_TERMS, "DURATION", "By default, 60s.")] = None,
+    alias: Annotated[
+        str | None, _option(_TERMS, "NAME", "What the model calls it.", "--as")
+    ] = None,
+    tenant: Tenant = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a connector's tools, and grant or deny each.
+
+    With no decision given, a terminal asks about each new or changed tool.
+    """
+    lists = {"pin": pin, "within": within, "one-of": one_of, "pattern": pattern, "dry-run": dry_run}
+    singles = {"preview": preview, "key": key, "errors": errors, "timeout": timeout, "as": alias}
+    terms = [(word, text) for word, texts in lists.items() for text in texts or ()]
+    terms += [(word, text) for word, text in singles.items() if text is not None]
+    terms += [("idempotent", "")] * idempotent
+
+    def decide(review: "Review") -> None:
+        named = [tool.partition("@")[0] for tool in _split([*allow_, *accept_, *deny_])]
+        if twice := next((tool for tool in named if named.count(tool) > 1), None):
+            raise ConfigError(f"{twice} is given two decisions.")
+        for tool in _split(allow_):
+            review.allow(tool, (effect or Effect.IRREVERSIBLE).value, terms)
+        for tool in _split(accept_):
+            review.accept(tool)
+        rest = [each.tool for each in review.survey().tools if deny_rest and each.status == "new"]
+        for tool in [*_split(deny_), *rest]:
+            review.deny(tool)
+
+    allow_, accept_, deny_ = allow or [], accept or [], deny or []
+    decided = bool(allow or accept or deny or deny_rest)
+
+    async def look() -> "Review":
+        from handrail.config import Config
+        from handrail.connectors.review import Review
+
+        if (terms or effect) and not allow:
+            raise ConfigError("Terms are for the tools under --allow, and there are none.")
+        return await Review.open(Config.load(), name, tenant)
+
+    with reporting(as_json=as_json):
+        import asyncio
+
+        from handrail.cli import connector_views as views
+
+        opened = asyncio.run(look())
+        asking = not (decided or as_json) and views.has_terminal()
+        (views.interview if asking else decide)(opened)
+        if opened.save():
+            note(f"Wrote {opened.server.lock_file}. Workers take it up when they next start.")
+        view = views.print_survey if decided or asking else views.print_for_review
+        print_result(opened.survey(), view, as_json=as_json)
+
+
+def _split(given: list[str]) -> list[str]:
+    return [name.strip() for names in given for name in names.split(",") if name.strip()]
+
+
+@connectors.command(epilog=examples("connectors check", "connectors check files --strict"))
+def check(
+    names: Names = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on a new tool too.")] = False,
+    tenant: Tenant = None,
+    as_json: AsJson = False,
+) -> None:
+    """Exit with 1 if a granted tool has changed or gone, or a server cannot be asked."""
+
+    async def main() -> int:
+        from handrail.cli.connector_views import print_checkup
+        from handrail.config import Config
+        from handrail.connectors.review import check
+
+        config = Config.load()
+        checkup = await check(config, _chosen(config, names), tenant=tenant, strict=strict)
+        print_result(checkup, print_checkup, as_json=as_json)
+        return Exit.OK if checkup.ok else Exit.FAILED
+
+    execute(main, as_json=as_json)
+
+
+@connectors.command(epilog=examples("connectors ls"))
+def ls(names: Names = None, as_json: AsJson = False) -> None:
+    """List the grants in the lock files. No server is asked."""
+    with reporting(as_json=as_json):
+        from handrail.cli.connector_views import print_grants
+        from handrail.config import Config
+        from handrail.connectors.binding import Link
+        from handrail.connectors.servers import Server
+
+        config = Config.load()
+        grants = [
+            {"connector": name, "tool": tool, "name": entry.name_under(name), "grant": entry.grant}
+            for name in _chosen(config, names)
+            for tool, entry in Link(Server.named(config, name)).lock.granted.items()
+        ]
+        print_result(grants, print_grants, as_json=as_json)
+
+
+def _chosen(config: "Config", names: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(names or config.connectors))

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from handrail.agents import Agent, App
+from handrail.agents import Agent, App, rebuilt
 from handrail.config import ApprovalSettings, Config, ModelSettings, Price, Tenant
 from handrail.context import Context
 from handrail.engine.terms import Pace
-from handrail.evals.variants import rebuilt
 from handrail.prices import price_of
 from handrail.tools import Arguments, Tool
 from handrail.units import format_duration

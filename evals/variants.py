@@ -1,11 +1,11 @@
 """The agent that an evaluation plays: today's, or today's with something changed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from handrail.agents import Agent, App
+from handrail.agents import Agent, App, rebuilt
 from handrail.errors import ConfigError
 from handrail.evals.case_files import read_text
 
@@ -58,16 +58,3 @@ def chosen(instructions: Sequence[Path], models: Sequence[str], *, compare: bool
     for name in models:
         variant = replace(variant, name=f"{variant.name}, model {name}", model=name)
     return [variant]
-
-
-def rebuilt(app: App, change: Callable[[Agent], Agent]) -> App:
-    """`app` with every agent changed, wherever it is used as a child too."""
-    done: dict[str, Agent] = {}
-
-    def rebuild(agent: Agent) -> Agent:
-        if agent.name not in done:
-            tools = [rebuild(item) if isinstance(item, Agent) else item for item in agent.tools]
-            done[agent.name] = change(replace(agent, tools=tools))
-        return done[agent.name]
-
-    return App(*map(rebuild, app.agents.values()))

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from handrail.agents import Agent, App, Budget
+    from handrail.agents import Agent, App, Budget, connector
     from handrail.approvals import Approval
     from handrail.client import Client
     from handrail.context import Context
@@ -23,6 +23,7 @@ __all__ = [
     "HandrailError",
     "NotPerformed",
     "Tool",
+    "connector",
     "tool",
 ]
 
@@ -37,6 +38,7 @@ _HOMES = {
     "HandrailError": "errors",
     "NotPerformed": "errors",
     "Tool": "tools",
+    "connector": "agents",
     "tool": "tools",
 }
 

@@ -1,14 +1,14 @@
 """Agents, their budgets, and the app that a worker serves."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import PydanticUserError, TypeAdapter
 
 from handrail import builtin_tools, limits
-from handrail.engine.terms import Limits
+from handrail.engine.terms import MAIN_QUEUE, Limits
 from handrail.errors import ConfigError, NotFound, choices
 from handrail.tools import NAME, Tool
 from handrail.units import Amount, Duration, parse_amount, parse_count, parse_duration
@@ -46,6 +46,22 @@ class Budget:
         )
 
 
+@dataclass(frozen=True)
+class Connector:
+    """Stands for a connector's tools, until the app is bound to a project's lock files."""
+
+    name: str
+    tools: tuple[str, ...]
+    queue: str
+
+
+def connector(name: str, *tools: str, queue: str = MAIN_QUEUE) -> Connector:
+    """The granted tools of `[connectors.NAME]`: all, or those named, by the server's own names."""
+    if not all(isinstance(each, str) for each in (name, *tools)):
+        raise ConfigError('connector takes names, as in connector("files", "read_text_file")')
+    return Connector(name, tools, queue)
+
+
 @dataclass(frozen=True, eq=False)
 class Agent:
     """A prompt, the tools that it may call, and what it may spend.
@@ -53,7 +69,7 @@ class Agent:
     Args:
         model: A name under `[models]` in `handrail.toml`.
         escalate_to: The model that takes over when `model` is out of its depth.
-        tools: Tools, and other agents, which run as children.
+        tools: Tools, connectors, and other agents, which run as children.
         output: A type, such as a Pydantic model, that the final answer must be JSON for.
         description: What a parent is told of this agent.
     """
@@ -62,7 +78,7 @@ class Agent:
     _: KW_ONLY
     model: str
     instructions: str = ""
-    tools: Sequence["Tool | Agent"] = ()
+    tools: Sequence["Tool | Connector | Agent"] = ()
     escalate_to: str | None = None
     budget: Budget = field(default_factory=Budget)
     output: Any = None
@@ -72,7 +88,7 @@ class Agent:
         if not NAME.fullmatch(self.name):
             raise ConfigError(f"agent {self.name!r}: a name is 1 to 64 letters, digits, `_` or `-`")
         for item in self.tools:
-            if not isinstance(item, Tool | Agent):
+            if not isinstance(item, Tool | Connector | Agent):
                 what = getattr(item, "__name__", repr(item))
                 hint = "Unpack it with `*`" if isinstance(item, list) else "Decorate it with @tool"
                 raise ConfigError(f"agent {self.name!r}: {what} is not a tool. {hint}")
@@ -98,7 +114,7 @@ class Agent:
             if isinstance(item, Agent):
                 about = item.description or f"Give a goal to the {item.name} agent."
                 yield builtin_tools.delegate(item.name, about)
-            else:
+            elif isinstance(item, Tool):
                 yield item
         yield builtin_tools.ask_human
         yield builtin_tools.read_more
@@ -142,3 +158,16 @@ class App:
         if name not in self.agents:
             raise NotFound(f"No agent {name!r} in the app. {choices(name, self.agents)}")
         return self.agents[name]
+
+
+def rebuilt(app: App, change: Callable[[Agent], Agent]) -> App:
+    """`app` with every agent changed, wherever it is used as a child too."""
+    done: dict[str, Agent] = {}
+
+    def rebuild(agent: Agent) -> Agent:
+        if agent.name not in done:
+            tools = [rebuild(item) if isinstance(item, Agent) else item for item in agent.tools]
+            done[agent.name] = change(replace(agent, tools=tools))
+        return done[agent.name]
+
+    return App(*map(rebuild, app.agents.values()))

@@ -16,6 +16,17 @@ class Context:
     read_secret: Callable[[str], str] = field(repr=False)
     report_progress: Callable[[str], None] = field(repr=False)
 
+    @classmethod
+    def outside_a_run(cls, tenant: str, read_secret: Callable[[str], str]) -> "Context":
+        """For a check or a review, which acts for a tenant but calls no tool."""
+        return cls(
+            run_id="",
+            tenant=tenant,
+            idempotency_key="",
+            read_secret=read_secret,
+            report_progress=lambda _: None,
+        )
+
     def secret(self, name: str) -> str:
         """One of the acting tenant's secrets."""
         return self.read_secret(name)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from handrail.agents import App
 from handrail.config import FILE_NAME, Config
+from handrail.connectors.binding import bound
 from handrail.errors import ConfigError, choices
 from handrail.vault import Vault
 
@@ -29,7 +30,7 @@ def load_app(config: Config) -> App:
         apps = [key for key, value in vars(module).items() if isinstance(value, App)]
         hint = choices(attribute, apps) if apps else f"Add `{attribute} = App(Agent(…))` to it."
         raise ConfigError(f"Module {name!r} ({module.__file__}) has no App {attribute!r}. {hint}")
-    return app
+    return bound(config, app)
 
 
 def _import_problem(config: Config, name: str, error: BaseException) -> str:

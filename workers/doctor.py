@@ -21,6 +21,7 @@ from handrail.connection import (
     temporal_errors,
     uses_embedded_stack,
 )
+from handrail.connectors.binding import bound
 from handrail.context import Context
 from handrail.discovery import find_stack
 from handrail.engine.terms import Value
@@ -87,6 +88,7 @@ class _Doctor:
                 "secrets": self._secrets(),
                 **{f"model {name}": self._model(servers, name) for name in config.models},
                 "tools": self._tools(),
+                **{f"connector {name}": self._connector(name) for name in config.connectors},
             }
             for more in await asyncio.gather(*map(self._checks, parts, parts.values())):
                 checks += more
@@ -111,7 +113,7 @@ class _Doctor:
 
     async def _agents(self) -> Findings:
         config = self._config
-        self._app = app = self._app or load_app(config)
+        self._app = app = bound(config, self._app or load_app(config))
         if not app.agents:
             yield Finding("fail", "The app has no agents.", "Give it one: App(Agent(…)).")
             return
@@ -200,6 +202,28 @@ class _Doctor:
             for finding in await probe(servers, self._config.model(name), key):
                 yield replace(finding, text=whose + finding.text)
 
+    async def _connector(self, name: str) -> Findings:
+        """For each tenant that would call it, since each has credentials of its own."""
+        from handrail.connectors.review import Review
+
+        users = (g for g in self.grants if any(each.connector == name for each in g.tools))
+        if not (tenants := dict.fromkeys(grant.acting_tenant for grant in users)):
+            remedy = (
+                f'Run `handrail connectors review {name}`, and give an agent connector("{name}").'
+            )
+            yield Finding("warn", "No agent has a granted tool of it.", remedy)
+        for tenant in tenants:
+            try:
+                tools = (await Review.open(self._config, name, tenant)).survey().tools
+            except HandrailError as error:
+                yield Finding("fail", f"For tenant {tenant}: {error}")
+                continue
+            if blocked := ", ".join(f"{t.tool} ({t.status})" for t in tools if t.blocked):
+                remedy = f"Run `handrail connectors review {name}`."
+                yield Finding("fail", f"Blocked for tenant {tenant}: {blocked}.", remedy)
+            else:
+                yield Finding("ok", f"For tenant {tenant}, its granted tools are as reviewed.")
+
     async def _tools(self) -> Findings:
         for grant in self.grants:
             assert self._app
@@ -211,13 +235,7 @@ class _Doctor:
                         yield finding
 
     async def _try(self, tool: Tool, tenant: str) -> Finding | None:
-        ctx = Context(
-            run_id="doctor",
-            tenant=tenant,
-            idempotency_key="",
-            read_secret=partial(self._vault.secret, tenant),
-            report_progress=lambda _: None,
-        )
+        ctx = Context.outside_a_run(tenant, partial(self._vault.secret, tenant))
         problems = []
         for trial in (needed := list(trials(tool))):
             try:

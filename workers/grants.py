@@ -3,8 +3,10 @@
 from handrail.agents import Agent
 from handrail.approvals import Gate
 from handrail.config import Config, Tenant
+from handrail.connectors.binding import granted_behind
 from handrail.engine.terms import Autonomy, Effect, Limits, Value
 from handrail.pinning import agent_terms
+from handrail.tools import Tool
 
 
 class Permission(Value):
@@ -15,6 +17,7 @@ class Permission(Value):
     gate: Gate
     undo: bool
     """The tool offers `cancel --undo` a way back."""
+    connector: str | None = None
 
 
 class Grant(Value):
@@ -65,6 +68,7 @@ def _reach(
             through=through,
             gate=terms.gate,
             undo=agent.toolbox[name].undo is not None,
+            connector=_connector_of(agent.toolbox[name]),
         )
         for name, terms in granted.items()
         if terms.kind not in ("question", "page", "escalate", "agent")
@@ -75,3 +79,8 @@ def _reach(
             tools += reached
             withheld += left_out
     return tools, withheld
+
+
+def _connector_of(tool: Tool) -> str | None:
+    granted = granted_behind(tool)
+    return granted.link.server.name if granted else None

@@ -1,0 +1,238 @@
+"""Calls a granted tool: the drift check, the call, and the rounds of questions before a result."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import mcp_types as types
+from pydantic import BaseModel
+
+from handrail.connectors import questions, results, tasks
+from handrail.connectors.arguments import offered_schema, sent_for
+from handrail.connectors.connections import Connection, Handle, Json, plain
+from handrail.connectors.lock import Entry, Lock
+from handrail.connectors.pools import Pool
+from handrail.connectors.servers import ConnectorError, Server
+from handrail.context import Context
+from handrail.digests import digest
+from handrail.errors import ConfigError, NotPerformed
+from handrail.suspending import Resumption, Suspend
+from handrail.text import to_json
+from handrail.tools import Arguments
+from handrail.units import parse_duration
+
+_MOST_ROUNDS = 25
+
+
+class Rounds(BaseModel):
+    """What the run records of a call that is to be sent again, with answers."""
+
+    number: int = 0
+    request_state: str | None = None
+    asked: dict[str, questions.Elicitation] = {}
+    """The last round's questions, by the server's key."""
+    answers: dict[str, Json] = {}
+    """By fingerprint."""
+    interrupted: bool = False
+    """An older server asked in the middle of the call, which may have done some of its work."""
+
+    @property
+    def unanswered(self) -> questions.Elicitation | None:
+        todo = (q for q in self.asked.values() if questions.fingerprint(q) not in self.answers)
+        return next(todo, None)
+
+    def suspension(self, problem: str = "") -> Suspend:
+        state = self.model_dump(exclude_defaults=True)
+        if asked := self.unanswered:
+            return questions.question(asked, state, problem=problem, repeatable=False)
+        return Suspend(state=state, again_in=min(0.25 * self.number, 5))
+
+
+@dataclass(frozen=True)
+class Caller:
+    server: Server
+    lock: Lock
+    entry: Entry
+    pool: Pool
+
+    @property
+    def _seconds(self) -> float:
+        return parse_duration(self.entry.grant.timeout)
+
+    async def call(self, ctx: Context, arguments: Arguments) -> str:
+        return await self._round(ctx, arguments, Rounds())
+
+    async def resume(self, ctx: Context, arguments: Arguments, resumption: Resumption) -> str:
+        if "task" in resumption.state:
+            follower = tasks.Follower(self.server, self.pool, self.entry.grant)
+            return await follower.resume(ctx, resumption)
+        rounds = Rounds.model_validate(resumption.state)
+        try:
+            if resumption.why == "cancelled":
+                raise NotPerformed("The run was cancelled before the question was answered.")
+            if asked := rounds.unanswered:
+                try:
+                    answer = questions.response(asked, resumption)
+                except ValueError as problem:
+                    raise rounds.suspension(str(problem)) from None
+                rounds.answers[questions.fingerprint(asked)] = answer
+            if rounds.unanswered:
+                raise rounds.suspension()
+            return await self._round(ctx, arguments, rounds)
+        except NotPerformed as error:
+            if rounds.interrupted:
+                raise results.reported(self.entry.grant, str(error)) from None
+            raise
+
+    async def preview(self, ctx: Context, arguments: Arguments) -> str:
+        """Raises `NotPerformed` for a call that could not run, so that nobody is asked about it."""
+        grant, shown = self.entry.grant, self.entry
+        sent = self._sent(shown, ctx, arguments, dry_run=bool(grant.dry_run))
+        # The approver sees the model's arguments anyway. These are the rest.
+        ours = [name for name in (*grant.pin, *grant.limit) if sent[name] != arguments.get(name)]
+        lines = [f"=== {self.entry.tool}, on connector {self.server.name}"]
+        lines += [f"{name} = {to_json(sent[name])}" for name in ours]
+        if grant.preview:
+            shown = self.lock.granted[grant.preview]
+            takes = offered_schema(shown).get("properties", {})
+            sent = self._sent(shown, ctx, {k: v for k, v in arguments.items() if k in takes})
+        async with self._checked(ctx, self.entry, shown) as connection:
+            if not (grant.preview or grant.dry_run):
+                return "\n".join(lines)
+            try:
+                result = await connection.call(shown.tool, sent, self._seconds)
+                if isinstance(result, Handle):
+                    await connection.cancel_task(result.task_id)
+            except ConnectorError as error:
+                return "\n".join([*lines, f"(The preview failed: {error})"])
+        if not isinstance(result, types.CallToolResult):
+            return "\n".join([*lines, "(The preview failed: it did not come at once.)"])
+        if result.is_error and grant.dry_run:
+            raise NotPerformed(f"Its dry run failed: {results.text_of(result)}")
+        text = results.text_of(result)
+        return "\n".join([*lines, f"(The preview failed: {text})" if result.is_error else text])
+
+    def _sent(self, entry: Entry, ctx: Context, arguments: Arguments, **how: bool) -> Arguments:
+        try:
+            return sent_for(self.server, entry, ctx, arguments, **how)
+        except ConfigError as error:
+            raise NotPerformed(str(error)) from None
+
+    @asynccontextmanager
+    async def _checked(self, ctx: Context, *entries: Entry) -> AsyncIterator[Connection]:
+        """A connection on which the tools are still as reviewed. Raises `NotPerformed`."""
+        async with AsyncExitStack() as held:
+            try:
+                connection = await held.enter_async_context(self.pool.lease(ctx, self._seconds))
+                try:
+                    live = await connection.tools()
+                except ConnectorError:
+                    if not connection.used:
+                        raise
+                    await held.aclose()  # It went stale while idle, so a new one may do.
+                    connection = await held.enter_async_context(self.pool.lease(ctx, self._seconds))
+                    live = await connection.tools()
+            except ConnectorError as error:
+                raise NotPerformed(str(error)) from None
+            for entry in entries:
+                if entry.tool not in live or digest(live[entry.tool]) != entry.digest:
+                    how = "has changed" if entry.tool in live else "no longer offers"
+                    raise NotPerformed(
+                        f"Connector {self.server.name} {how} {entry.tool} since it was reviewed, "
+                        f"so it is blocked. To mend that, an engineer runs "
+                        f"{self.server.review_command} and restarts the workers."
+                    )
+            yield connection
+
+    async def _round(self, ctx: Context, arguments: Arguments, rounds: Rounds) -> str:
+        grant, put_off = self.entry.grant, list[questions.Elicitation]()
+        if rounds.number >= _MOST_ROUNDS:
+            raise NotPerformed(f"Connector {self.server.name} asked {_MOST_ROUNDS} times over.")
+        answers, rounds.number = rounds.answers, rounds.number + 1
+
+        def on_question(asked: questions.Elicitation) -> Json | None:
+            if (answer := answers.get(questions.fingerprint(asked))) is None:
+                put_off.append(asked)
+            return answer
+
+        async def on_progress(done: float, total: float | None, message: str | None) -> None:
+            count = f"{done:g} of {total:g}" if total else f"{done:g}"
+            ctx.progress(f"{message} ({count})" if message and total else message or count)
+
+        self._sent(self.entry, ctx, arguments)  # What the grant forbids starts no server.
+        result: types.Result | ConnectorError
+        async with self._checked(ctx, self.entry) as connection:
+            sent = self._sent(self.entry, ctx, arguments)  # A link may have moved meanwhile.
+            connection.on_question = on_question
+            try:
+                result = await connection.call(
+                    self.entry.tool,
+                    sent,
+                    self._seconds,
+                    progress_callback=on_progress,
+                    request_state=rounds.request_state,
+                    input_responses=_responses(rounds),
+                )
+            except ConnectorError as error:
+                result = error
+            finally:
+                connection.on_question = lambda _: None
+            if isinstance(result, Handle):
+                connection.tasks.add(result.task_id)
+                raise tasks.begun(self.server, result)
+        if put_off:
+            raise self._asked_mid_call(rounds, put_off[0], result)
+        if isinstance(result, ConnectorError):
+            raise self._failed(rounds, result)
+        if isinstance(result, types.InputRequiredResult):
+            raise self._input_required(rounds, result)
+        assert isinstance(result, types.CallToolResult)
+        return results.outcome(grant, result)
+
+    def _input_required(self, rounds: Rounds, result: types.InputRequiredResult) -> Exception:
+        requests = result.input_requests or {}
+        asked = {k: plain(r.params) for k, r in requests.items() if type(r) is types.ElicitRequest}
+        if len(asked) < len(requests):
+            name = self.server.name
+            return NotPerformed(f"Connector {name} asks for sampling or roots, and gets neither.")
+        # What is asked again at once was not answered to the server's liking.
+        for again in asked.values():
+            if again in rounds.asked.values():
+                rounds.answers.pop(questions.fingerprint(again), None)
+        rounds.asked, rounds.request_state = asked, result.request_state
+        return rounds.suspension()
+
+    def _asked_mid_call(
+        self, rounds: Rounds, asked: questions.Elicitation, result: object
+    ) -> Exception:
+        """No open call outlives a worker. So it was refused an answer, and may be made anew."""
+        if self.entry.grant.repeatable:
+            rounds.asked, rounds.interrupted = {"": asked}, True
+            return rounds.suspension()
+        ended = results.text_of(result) if isinstance(result, types.CallToolResult) else result
+        return ConnectorError(
+            f"connector {self.server.name} asked in the middle of the call: "
+            f"{asked.get('message')!r}. It got no answer, since only a tool that is granted as "
+            f"idempotent can be called again with one. It then said: {ended}"
+        )
+
+    def _failed(self, rounds: Rounds, error: ConnectorError) -> Exception:
+        data = error.data if isinstance(error.data, dict) else {}
+        if rounds.request_state and data.get("reason") == "invalid_request_state":
+            # It expired, or its server restarted. The call begins anew, with the answers so far.
+            rounds.asked, rounds.request_state = {}, None
+            return rounds.suspension()
+        if error.code == types.URL_ELICITATION_REQUIRED and (links := data.get("elicitations")):
+            where = " and ".join(map(questions.link_text, links))
+            return NotPerformed(f"A person must first open {where}. Then call this again.")
+        if error.refused:
+            return NotPerformed(str(error))
+        return error if error.code is None else results.reported(self.entry.grant, str(error))
+
+
+def _responses(rounds: Rounds) -> dict[str, Any] | None:
+    if rounds.interrupted or not rounds.asked:
+        return None
+    answers = {key: rounds.answers[questions.fingerprint(q)] for key, q in rounds.asked.items()}
+    return {key: types.ElicitResult.model_validate(answer) for key, answer in answers.items()}

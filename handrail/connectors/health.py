@@ -1,0 +1,34 @@
+"""What a transport has seen of its server, which the SDK's errors leave out."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Health:
+    max_bytes: int
+    received: int = 0
+    """Since the last request was sent."""
+    trouble: str | None = None
+    """The first thing that went wrong. The connection is not used again."""
+    refused: bool = False
+    """That trouble certainly kept the server from acting."""
+    last_words: str = ""
+    """The end of what a process printed, beside its messages."""
+
+    def admits(self, size: int) -> bool:
+        self.received += size
+        if self.received > self.max_bytes:
+            self.fail(f"sent more than its `max_bytes` of {self.max_bytes:,} for one request")
+        return self.received <= self.max_bytes
+
+    def fail(self, trouble: str, *, refused: bool = False) -> None:
+        if self.trouble is None:
+            self.trouble, self.refused = trouble, refused
+
+    @property
+    def account(self) -> str:
+        return (
+            f"{self.trouble}. It last printed:\n{self.last_words}"
+            if self.last_words
+            else (f"{self.trouble}")
+        )

@@ -1,0 +1,103 @@
+"""A server's elicitation as a question to a person, and the answer as the server wants it."""
+
+from typing import Any
+
+from handrail.digests import digest
+from handrail.engine.forms import form_of
+from handrail.errors import InvalidArguments
+from handrail.schemas import schema_problem
+from handrail.suspending import Resumption, Suspend
+from handrail.text import one_line
+
+Json = dict[str, Any]
+Elicitation = Json
+"""The `params` of an `elicitation/create` request."""
+
+_COPIED = ("type", "format", "minimum", "maximum")
+
+
+def fingerprint(asked: Elicitation) -> str:
+    """The same for the same question, however often it is asked."""
+    return digest([asked.get(part) for part in ("message", "requestedSchema", "url")])[:32]
+
+
+def is_link(asked: Elicitation) -> bool:
+    return asked.get("mode") == "url"
+
+
+def link_text(asked: Elicitation) -> str:
+    """The address comes first, so that a long message cannot cut it short."""
+    url = str(asked.get("url"))
+    if not url.lower().startswith(("https://", "http://")):
+        url = "an address that is not a web page"
+    message = one_line(str(asked.get("message", "")), 2000)
+    try:
+        form_of({"question": message})
+    except InvalidArguments:  # A link is where to ask for a key, but no question may name one.
+        return url
+    return f"{url} ({message})"
+
+
+def question(asked: Elicitation, state: Json, *, problem: str = "", repeatable: bool) -> Suspend:
+    if is_link(asked):
+        text = f"Open {link_text(asked)}. Have you finished there?"
+    else:
+        text = str(asked.get("message", ""))
+    if problem:
+        text = f"{text} (The last answer did not do: {problem})"
+    schema = _form(asked)
+    fields = {
+        name: _field(spec) | {"required": name in schema.get("required", ())}
+        for name, spec in schema["properties"].items()
+    }
+    fields = fields or {"confirm": {"type": "boolean"}}
+    return Suspend(state=state, question=text, fields=fields, repeatable=repeatable)
+
+
+def _form(asked: Elicitation) -> Json:
+    schema = {} if is_link(asked) else dict(asked.get("requestedSchema") or {})
+    return schema | {"properties": schema.get("properties") or {}}
+
+
+def _field(spec: Json) -> Json:
+    field = {key: spec[key] for key in _COPIED if key in spec}
+    notes = [str(spec[key]) for key in ("title", "description") if spec.get(key)][-1:]
+    several = spec.get("type") == "array"
+    options = _options(spec.get("items", {}) if several else spec)
+    if several:  # A form has no list, so the choices are typed.
+        field["type"] = "string"
+        notes.append(f"Any of these, with commas between: {', '.join(map(str, options))}.")
+    elif options:
+        field["enum"] = list(options)
+    notes += [f"{value}: {title}." for value, title in options.items() if title]
+    if "default" in spec:
+        notes.append(f"By default, {spec['default']}.")
+    return field | ({"description": " ".join(notes)} if notes else {})
+
+
+def _options(spec: Json) -> dict[Any, str]:
+    """Each choice, with its title."""
+    titled = [each for each in (*spec.get("oneOf", ()), *spec.get("anyOf", ())) if "const" in each]
+    plain = dict.fromkeys(spec.get("enum", ()), "")
+    return plain | {each["const"]: each.get("title", "") for each in titled}
+
+
+def response(asked: Elicitation, resumption: Resumption) -> Json:
+    """Raises `ValueError` if the answer does not fit what the server asked for."""
+    schema = _form(asked)
+    if resumption.why == "declined":
+        return {"action": "decline"}
+    if not schema["properties"]:
+        if not resumption.answer["confirm"]:
+            return {"action": "decline"}
+        return {"action": "accept"} if is_link(asked) else {"action": "accept", "content": {}}
+    content = {}
+    for name, spec in schema["properties"].items():
+        value = resumption.answer.get(name, spec.get("default"))
+        if spec.get("type") == "array" and isinstance(value, str):
+            value = [part.strip() for part in value.split(",") if part.strip()]
+        if value is not None:
+            content[name] = value
+    if problem := schema_problem(schema, content):
+        raise ValueError(problem)
+    return {"action": "accept", "content": content}

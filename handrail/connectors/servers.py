@@ -1,0 +1,87 @@
+"""One configured connector, and how each tenant reaches it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from handrail.config import FILE_NAME, Config
+from handrail.connectors.settings import PLACEHOLDER, ConnectorSettings
+from handrail.context import Context
+from handrail.errors import ConfigError, HandrailError, choices
+from handrail.tools import NAME
+
+
+class ConnectorError(HandrailError):
+    """A connector died, hung, flooded, could not be reached, or answered with an error."""
+
+    def __init__(
+        self, message: str, *, refused: bool = False, code: int | None = None, data: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.refused = refused
+        """The server certainly did not act on the request."""
+        self.code = code
+        """Of a JSON-RPC error."""
+        self.data = data
+
+
+@dataclass(frozen=True)
+class Address:
+    """A connector's settings, filled in for one tenant."""
+
+    command: list[str]
+    folder: Path
+    url: str
+    env: dict[str, str] = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    settings: ConnectorSettings
+    root: Path
+
+    @classmethod
+    def named(cls, config: Config, name: str) -> "Server":
+        if name not in config.connectors:
+            hint = choices(name, config.connectors)
+            raise ConfigError(f"No [connectors.{name}] in {FILE_NAME}. {hint}")
+        if not NAME.fullmatch(name):
+            raise ConfigError(f"connector {name!r}: a name is 1 to 64 letters, digits, `_` or `-`")
+        return cls(name, config.connectors[name], config.root)
+
+    @property
+    def lock_file(self) -> Path:
+        given = self.settings.lock or f"connectors/{self.name}.lock.json"
+        return self.root / Path(given).expanduser()
+
+    @property
+    def review_command(self) -> str:
+        return f"`handrail connectors review {self.name}`"
+
+    def folder(self, ctx: Context) -> Path:
+        return self.root / Path(filled(self.settings.folder, ctx)).expanduser()
+
+    def resolved(self, folder: str, ctx: Context) -> Path:
+        """A folder that a grant names."""
+        return self.folder(ctx) / Path(folder).expanduser()
+
+    def address(self, ctx: Context) -> Address:
+        """Raises `ConfigError` if the acting tenant lacks a secret."""
+        settings = self.settings
+        headers = {name: filled(value, ctx) for name, value in settings.headers.items()}
+        for name, value in headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ConfigError(f"the value of the header {name} is not one line of ASCII")
+        return Address(
+            command=[filled(part, ctx) for part in settings.command or ()],
+            folder=self.folder(ctx),
+            url=filled(settings.url or "", ctx),
+            env={name: filled(value, ctx) for name, value in settings.env.items()},
+            headers=headers,
+        )
+
+
+def filled(text: str, ctx: Context) -> str:
+    return PLACEHOLDER.sub(lambda match: ctx.secret(match[2]) if match[2] else ctx.tenant, text)

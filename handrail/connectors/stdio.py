@@ -1,0 +1,174 @@
+"""A server as a child process, which cannot flood its worker or outlive it.
+
+The SDK's own transport bounds no line, and its server survives a worker that is killed.
+"""
+
+import asyncio
+import json
+import math
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from subprocess import DEVNULL, PIPE
+from typing import Any, cast
+
+import anyio
+from anyio.abc import ObjectReceiveStream
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+from mcp_types import jsonrpc_message_adapter
+
+from handrail.connectors.health import Health
+from handrail.connectors.servers import Address, ConnectorError
+from handrail.text import storable
+
+# It leads the server's process group, and reads a pipe that ends when the worker does.
+_WARDEN = "trap '' HUP INT TERM; read _; kill -TERM 0; sleep 1; kill -KILL 0"
+_GRACE_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 0.2
+_TAIL_BYTES = 1000
+_LINE_COST = 256  # Many short messages are a flood too.
+_STDOUT = 1
+
+
+class _Pipes(asyncio.SubprocessProtocol):
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._to_session, self.messages = anyio.create_memory_object_stream[SessionMessage](
+            math.inf
+        )
+        self._unfinished = bytearray()
+        self._tail = b""
+        self._open = True
+        self.exited = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if not self._open:
+            return
+        if not self._health.admits(len(data) + _LINE_COST * data.count(b"\n") * (fd == _STDOUT)):
+            self._process.close()
+            self.end()
+        elif fd != _STDOUT:
+            self._remember(data)
+        else:
+            self._unfinished += data
+            if b"\n" in data:
+                *lines, self._unfinished = self._unfinished.split(b"\n")
+                for line in lines:
+                    self._take(bytes(line))
+
+    def _take(self, line: bytes) -> None:
+        try:
+            data = storable(json.loads(line.decode("utf-8-sig", errors="replace")))
+            message = jsonrpc_message_adapter.validate_python(data, by_name=False)
+        except (ValueError, RecursionError):  # Servers do print banners among their messages.
+            self._remember(line + b"\n")
+        else:
+            with suppress(anyio.BrokenResourceError):
+                self._to_session.send_nowait(SessionMessage(message))
+
+    def _remember(self, output: bytes) -> None:
+        self._tail += output
+        if len(self._tail) > _TAIL_BYTES:  # Whole lines only: half a secret cannot be scrubbed.
+            self._tail = self._tail[-_TAIL_BYTES:].partition(b"\n")[2]
+        self._health.last_words = self._tail.decode(errors="replace").strip()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == _STDOUT:
+            asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.end)
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        # A child of the server may keep its pipes open.
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.end)
+
+    def end(self) -> None:
+        self._open = False
+        self._health.fail(_ending(self._process.get_returncode()))
+        self._to_session.close()
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "closed its output"
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
+
+
+@asynccontextmanager
+async def transport(address: Address, health: Health) -> AsyncIterator[Any]:
+    async with AsyncExitStack() as held:
+        warden = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _WARDEN),
+            stdin=PIPE,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+            env={"PATH": os.defpath},
+            process_group=0,
+        )
+        held.push_async_callback(warden.wait)
+        held.callback(_signal_group, warden.pid, signal.SIGKILL)
+        process, pipes = await _start(address, health, warden.pid)
+        held.push_async_callback(_stop, process, pipes, warden.pid, health)
+        stdin = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
+        to_server, outgoing = anyio.create_memory_object_stream[SessionMessage](math.inf)
+        for stream in (to_server, outgoing, pipes.messages):
+            held.callback(stream.close)
+        held.callback(asyncio.create_task(_pass_on(outgoing, stdin)).cancel)
+        yield pipes.messages, to_server
+
+
+async def _start(
+    address: Address, health: Health, group: int
+) -> tuple[asyncio.SubprocessTransport, _Pipes]:
+    try:
+        return await asyncio.get_running_loop().subprocess_exec(
+            lambda: _Pipes(health),
+            *address.command,
+            cwd=address.folder,
+            env=get_default_environment() | address.env,
+            process_group=group,
+        )
+    except OSError as error:
+        culprit = error.filename or address.command[0]
+        raise ConnectorError(f"cannot be started: {culprit}: {error.strerror}") from None
+
+
+async def _pass_on(
+    outgoing: ObjectReceiveStream[SessionMessage], stdin: asyncio.WriteTransport
+) -> None:
+    with suppress(anyio.ClosedResourceError):
+        async for each in outgoing:
+            if not stdin.is_closing():
+                text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+                stdin.write(text.encode() + b"\n")
+
+
+async def _stop(
+    process: asyncio.SubprocessTransport, pipes: _Pipes, group: int, health: Health
+) -> None:
+    """A sound server may first leave by itself, at the end of its input."""
+    try:
+        if health.trouble is None:
+            cast(asyncio.WriteTransport, process.get_pipe_transport(0)).close()
+            await _exit_of(pipes)
+        _signal_group(group, signal.SIGTERM)
+        await _exit_of(pipes)
+    finally:
+        _signal_group(group, signal.SIGKILL)
+        await _exit_of(pipes)
+        process.close()
+        pipes.end()
+
+
+async def _exit_of(pipes: _Pipes) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(pipes.exited.wait(), _GRACE_SECONDS)
+
+
+def _signal_group(leader: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
