@@ -136,7 +136,7 @@ def _remote_path(folder: str, path: str) -> str:
 
 
 def _refuse_ambiguous(given: str, path: str) -> None:
-    """Some servers turn backslashes into slashes, expand variables, or trim spaces and quotes."""
+    """Some servers turn backslashes into slashes, expand `$` or `{`, or trim spaces and quotes."""
     trimmed = (part.strip(" '\"") for part in path.split("/"))
-    if re.search(r"\\|\$[{\w]", path) or not path.isprintable() or ".." in trimmed:
+    if re.search(r"\\|\$[{\w]|\{.*\.\.", path) or not path.isprintable() or ".." in trimmed:
         raise NotPerformed(f"{one_line(given)} may lead outside its root. Give a plain path in it")

@@ -34,8 +34,8 @@ class Rounds(BaseModel):
     """The last round's questions, by the server's key."""
     answers: dict[str, Json] = {}
     """By fingerprint."""
-    interrupted: bool = False
-    """An older server asked in the middle of the call, which may have done some of its work."""
+    mid_call: bool = False
+    """An older server asked, and will ask again in the middle of the next round."""
 
     @property
     def unanswered(self) -> questions.Elicitation | None:
@@ -80,17 +80,15 @@ class Caller:
             if rounds.unanswered:
                 raise rounds.suspension()
             return await self._round(ctx, arguments, rounds)
-        except NotPerformed as error:
-            if rounds.interrupted:
-                raise results.reported(self.entry.grant, str(error)) from None
-            raise
+        except NotPerformed as error:  # This round did nothing, but an earlier one may have.
+            raise results.reported(self.entry.grant, str(error)) from None
 
     async def preview(self, ctx: Context, arguments: Arguments) -> str:
         """Raises `NotPerformed` for a call that could not run, so that nobody is asked about it."""
         grant, shown = self.entry.grant, self.entry
         sent = self._sent(shown, ctx, arguments, dry_run=bool(grant.dry_run))
         # The approver sees the model's arguments anyway. These are the rest.
-        ours = [name for name in (*grant.pin, *grant.limit) if sent[name] != arguments.get(name)]
+        ours = [*grant.pin, *(name for name in grant.limit if sent[name] != arguments[name])]
         lines = [f"=== {self.entry.tool}, on connector {self.server.name}"]
         lines += [f"{name} = {to_json(sent[name])}" for name in ours]
         if grant.preview:
@@ -195,7 +193,8 @@ class Caller:
         asked = {k: plain(r.params) for k, r in requests.items() if type(r) is types.ElicitRequest}
         if len(asked) < len(requests):
             name = self.server.name
-            return NotPerformed(f"Connector {name} asks for sampling or roots, and gets neither.")
+            problem = f"Connector {name} asks for sampling or roots, and gets neither."
+            return results.reported(self.entry.grant, problem)
         # What is asked again at once was not answered to the server's liking.
         for again in asked.values():
             if again in rounds.asked.values():
@@ -208,7 +207,7 @@ class Caller:
     ) -> Exception:
         """No open call outlives a worker. So it was refused an answer, and may be made anew."""
         if self.entry.grant.repeatable:
-            rounds.asked, rounds.interrupted = {"": asked}, True
+            rounds.asked, rounds.mid_call = {"": asked}, True
             return rounds.suspension()
         ended = results.text_of(result) if isinstance(result, types.CallToolResult) else result
         return ConnectorError(
@@ -218,8 +217,10 @@ class Caller:
         )
 
     def _failed(self, rounds: Rounds, error: ConnectorError) -> Exception:
+        grant = self.entry.grant
         data = error.data if isinstance(error.data, dict) else {}
-        if rounds.request_state and data.get("reason") == "invalid_request_state":
+        forgotten = rounds.request_state and data.get("reason") == "invalid_request_state"
+        if forgotten and (grant.repeatable or grant.errors == "not_performed"):
             # It expired, or its server restarted. The call begins anew, with the answers so far.
             rounds.asked, rounds.request_state = {}, None
             return rounds.suspension()
@@ -228,11 +229,11 @@ class Caller:
             return NotPerformed(f"A person must first open {where}. Then call this again.")
         if error.refused:
             return NotPerformed(str(error))
-        return error if error.code is None else results.reported(self.entry.grant, str(error))
+        return results.reported(grant, str(error)) if error.code == types.INVALID_PARAMS else error
 
 
 def _responses(rounds: Rounds) -> dict[str, Any] | None:
-    if rounds.interrupted or not rounds.asked:
+    if rounds.mid_call or not rounds.asked:
         return None
     answers = {key: rounds.answers[questions.fingerprint(q)] for key, q in rounds.asked.items()}
     return {key: types.ElicitResult.model_validate(answer) for key, answer in answers.items()}

@@ -22,6 +22,7 @@ from handrail.text import storable
 from handrail.units import format_duration
 
 T = TypeVar("T")
+R = TypeVar("R", bound=types.Result)
 Json = dict[str, Any]
 
 _DEFINING = {"name", "title", "description", "input_schema", "output_schema", "annotations"}
@@ -139,10 +140,13 @@ class Connection:
         self, tool: str, arguments: Json, seconds: float, **options: Any
     ) -> types.Result:
         """A result, a request for input, or a `Handle`."""
-        options |= {"allow_input_required": True, "allow_claimed": True}
-        return await self._ask(
-            lambda: self._client.session.call_tool(tool, arguments, **options), seconds
-        )
+
+        async def request() -> types.Result:
+            return await self._client.session.call_tool(
+                tool, arguments, allow_input_required=True, allow_claimed=True, **options
+            )
+
+        return await self._ask(request, seconds)
 
     async def task(self, task_id: str) -> Task:
         return await self._about_task("tasks/get", Task, {"taskId": task_id})
@@ -154,7 +158,7 @@ class Connection:
     async def cancel_task(self, task_id: str) -> None:
         await self._about_task("tasks/cancel", types.Result, {"taskId": task_id})
 
-    async def _about_task(self, name: str, result: type[types.Result], params: Json) -> Any:
+    async def _about_task(self, name: str, result: type[R], params: Json) -> R:
         method = Method(name, _TaskParams, result, name_param="taskId")
         given = _TaskParams.model_validate(params)
         return await self._ask(lambda: self._client.request(method, given), self._seconds)

@@ -38,7 +38,7 @@ class Grant(Section):
     """The argument that takes the idempotency key."""
     idempotent: bool = False
     errors: Literal["unknown", "not_performed"] = "unknown"
-    """What an error that the server reports says of a write."""
+    """What it says of a write that the tool itself stopped short of its end."""
     dry_run: dict[str, Any] = {}
     """Arguments with which the tool only says what it would do."""
     preview: str | None = None

@@ -29,7 +29,9 @@ class Following(BaseModel):
 
     task: str
     answers: dict[str, dict[str, Any]] = {}
-    """By the server's key, until it stops asking."""
+    """By the server's key, until they are delivered."""
+    answered: list[str] = []
+    """A server may go on showing a question for a while after it has taken the answer."""
     asking: tuple[str, questions.Elicitation] | None = None
     unreachable_since: float | None = None
 
@@ -89,14 +91,13 @@ class Follower:
         task = await connection.task(state.task)
         open_now = (task.input_requests or {}) if task.status == "input_required" else {}
         state.answers = {key: answer for key, answer in state.answers.items() if key in open_now}
+        state.answered = [key for key in state.answered if key in open_now]
         if any(request.get("method") != "elicitation/create" for request in open_now.values()):
             await connection.cancel_task(state.task)
-            raise ConnectorError(
-                "it asks for sampling or roots, which Handrail does not offer", code=0
-            )
+            lacking = types.MISSING_REQUIRED_CLIENT_CAPABILITY
+            raise ConnectorError("it asks for sampling or roots, and gets neither", code=lacking)
         if not state.answers:
             return task
-        # Sent again for as long as it is asked for: a server ignores what it already has.
         try:
             await connection.answer_task(state.task, state.answers)
         except ConnectorError as error:
@@ -104,6 +105,7 @@ class Follower:
                 raise
             key, _ = state.answers.popitem()
             raise self._question(state, key, open_now[key]["params"], str(error)) from None
+        state.answered, state.answers = [*state.answered, *state.answers], {}
         return await connection.task(state.task)
 
     def _outcome(self, state: Following, task: Task) -> str:
@@ -114,7 +116,7 @@ class Follower:
                 return results.outcome(self.grant, result)
             case "failed":
                 reason = (task.error or {}).get("message") or task.status_message
-                raise results.reported(self.grant, f"{name} failed: {reason}")
+                raise ConnectorError(f"{name} failed: {reason}")
             case "cancelled":
                 raise results.reported(self.grant, f"{name} was cancelled.")
         text = _status(self.server, task)
@@ -123,7 +125,7 @@ class Follower:
             if questions.is_link(asked):
                 # Nothing is sent: what happens behind the link is what moves the task on.
                 text = f"waiting for a person at {questions.link_text(asked)}"
-            elif key not in state.answers:
+            elif key not in state.answered:
                 raise self._question(state, key, asked)
         raise state.later(text, _pause(task))
 

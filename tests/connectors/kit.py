@@ -34,6 +34,10 @@ def definition(name, description="", **more):
     return {"name": name, "description": description or f"{name} it.", "inputSchema": schema}
 
 
+def desk_app():
+    return App(agent(connector("desk")))
+
+
 class Project:
     def __init__(self, folder, *flags, tenants=None, **settings):
         self.folder = folder
@@ -46,7 +50,7 @@ class Project:
         tenants = tenants or {"default": {"autonomy": "production"}}
         self.settings = {"connectors": {"desk": desk}, "tenants": tenants}
         self.config = Config.parse({"root": folder} | self.settings)
-        self.app = App(agent(connector("desk")))
+        self.app = desk_app()
 
     def offer(self, *tools):
         (self.folder / "tools.json").write_text(json.dumps(tools))
@@ -80,9 +84,10 @@ class Project:
         """Calls a granted tool with no run around it."""
         app, vault = binding.bound(self.config, self.app), Vault(self.config)
 
-        async def call(name, *, tenant="default", hook="handler", **arguments):
+        async def call(name, *more, tenant="default", hook="handler", **arguments):
             ctx = Context.outside_a_run(tenant, partial(vault.secret, tenant))
-            return await getattr(app.agent("desk").toolbox[f"desk_{name}"], hook)(ctx, arguments)
+            tool = app.agent("desk").toolbox[f"desk_{name}"]
+            return await getattr(tool, hook)(ctx, arguments, *more)
 
         call.aclose = partial(binding.close, app)
         async with aclosing(call):

@@ -79,7 +79,7 @@ async def test_paths_stay_in_their_folder(tmp_path):
     (docs / "dangling").symlink_to(tmp_path / "absent")
     await project.grant(look="read; within path=docs", store="write; within paths=docs")
     outside = ["..", "../docs-old/a", "inner/../../a", str(tmp_path), "out/a", "dangling"]
-    outside += ["out/../a", "..\\a", "$HOME/a", "a\x00", ".. ", "'..'/a"]
+    outside += ["out/../a", "..\\a", "$HOME/a", "{..,b}/a", "a\x00", ".. ", "'..'/a"]
     inside = {"a": "a", "inner/../a": "a", "in/a": "inner/a", "~/a": "~/a", str(docs): ""}
     async with project.tools() as call:
         for path in outside:

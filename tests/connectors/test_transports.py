@@ -9,6 +9,7 @@ from handrail import NotPerformed
 from handrail.config import Config
 from handrail.connectors.review import Review
 from handrail.connectors.servers import ConnectorError
+from handrail.suspending import Resumption, Suspend
 from support.shop import eventually
 
 
@@ -52,11 +53,25 @@ async def test_a_server_that_dies_hangs_or_floods_leaves_nothing_behind(tmp_path
         assert await call("store") == "{}"
 
 
-async def test_an_idle_server_is_ended(tmp_path):
+async def test_a_server_that_has_forgotten_its_question_is_not_called_anew_blindly(tmp_path):
+    project = Project(tmp_path)
+    await project.grant(store="write")
+    async with project.tools() as call:
+        with pytest.raises(Suspend) as asked:
+            await call("store", do="ask")
+    answered = Resumption(state=asked.value.state, why="answered", answer={"shelf": "a"})
+    async with project.tools() as call:
+        with pytest.raises(ConnectorError, match="Invalid requestState"):
+            await call("store", answered, hook="resume", do="ask")
+    assert len(project.seen()) == 2
+
+
+async def test_a_server_inherits_no_token_and_is_ended_when_idle(tmp_path, monkeypatch):
+    monkeypatch.setenv("DESK_TOKEN", "the worker's own")
     project = Project(tmp_path, idle="0.05s")
     await project.grant(look="read")
     async with project.tools() as call:
-        await call("look")
+        assert await call("look", do="whoami") == "I was given None"
         await eventually(lambda: not project.processes)
         assert await call("look") == "{}"
 

@@ -1,10 +1,14 @@
 import json
 
+import pytest
 from connectors.desk_server import FORM, LINK, asking
-from connectors.kit import Project, desk_over_http
+from connectors.kit import Project, desk_app, desk_over_http
 
 from handrail.evals.scripted_model import call
+from support.crashing import warm_up, worker_process
 from support.shop import events, eventually, outcomes
+
+pytestmark = pytest.mark.slow
 
 ACCEPTED = {"action": "accept", "content": {"shelf": "a", "tags": ["new", "used"], "count": 1}}
 ANSWER = {"shelf": "a", "tags": "new, used"}
@@ -18,7 +22,7 @@ async def test_an_elicitation_is_a_question_that_outlives_worker_and_server(
     handrail_stack, tmp_path
 ):
     project = Project(tmp_path)
-    await project.grant(store="write")
+    await project.grant(store="write; errors not-performed")
     script = [[call("desk_store", do="ask", text=t) for t in ("form", "password", "link")], "Done."]
     async with handrail_stack(project.app, script, **project.settings) as stack:
         request = await stack.request(run := await stack.start())
@@ -102,3 +106,17 @@ async def test_a_task_is_cancelled_with_its_run_and_a_lost_one_is_unknown(handra
         request = await stack.request(lost)
         assert request.kind == "unknown_outcome"
         assert "task t2 cannot be followed" in request.summary
+
+
+async def test_a_worker_that_is_killed_takes_its_servers_with_it(handrail_stack, tmp_path):
+    warm_up()
+    project = Project(tmp_path)
+    await project.grant(look="read")
+    script = [call("desk_look", do="hang")]
+    async with handrail_stack(project.app, script, **project.settings) as stack:
+        await stack.stop_worker()
+        with worker_process(stack.config, desk_app) as worker:
+            await stack.start()
+            await eventually(lambda: len(project.processes) == 2)
+            worker.kill()
+            await eventually(lambda: not project.processes)
