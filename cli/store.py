@@ -1,11 +1,25 @@
 """`handrail store`: the schema, moving to another database, and the keys."""
 
 from contextlib import closing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from handrail.cli.plumbing import AsJson, examples, execute, note, out, plain, print_json
+from handrail.cli.plumbing import (
+    AsJson,
+    Exit,
+    examples,
+    execute,
+    note,
+    out,
+    plain,
+    print_json,
+    print_result,
+    silence_temporal,
+)
+
+if TYPE_CHECKING:
+    from handrail.encryption.rotation import Rotation
 
 commands = typer.Typer()
 verbs = typer.Typer(help="Migrate or move the store, and rotate its keys.", no_args_is_help=True)
@@ -65,6 +79,52 @@ def copy(
         note("Set `store` to the copy in every worker, gateway and client, then start them.")
 
     execute(main, as_json=as_json)
+
+
+@verbs.command("new-key", epilog=examples("store new-key > secrets/handrail.key"))
+def new_key(as_json: AsJson = False) -> None:
+    """Print a new encryption key. It is kept nowhere: without it, what it encrypts is lost."""
+    from handrail.encryption import keyring
+
+    key, key_id = keyring.new_key()
+    _report({"key": key, "id": key_id}, key, as_json=as_json)
+    note(f"Its id is {key_id}. Name it in `keys` under [encryption], as env:NAME or file:PATH.")
+
+
+@verbs.command(epilog=examples("store rekey"))
+def rekey(as_json: AsJson = False) -> None:
+    """Put all stored content and schedules under the first key, and say which keys can go.
+
+    Workers can go on meanwhile. It can be stopped, and run again. Exits with 1 if some process
+    is still writing under another key.
+    """
+
+    async def main() -> int:
+        from handrail.client import Client
+        from handrail.encryption.rotation import rotate
+
+        silence_temporal()
+        async with Client(channel="cli") as client:
+            done = await rotate(client)
+        print_result(done, _print_rotation, as_json=as_json)
+        return Exit.FAILED if done.left else Exit.OK
+
+    execute(main, as_json=as_json)
+
+
+def _print_rotation(done: "Rotation") -> None:
+    values, schedules = sum(done.rewritten.values()), len(done.schedules)
+    lines = [f"Rewritten under key {done.key}: values {values:,}, schedules {schedules:,}."]
+    for key, count in done.left.items():
+        lines.append(
+            f"Values written meanwhile, and not under that key ({key}): {count:,}. "
+            "Give every process the same first key, and run this again."
+        )
+    for key, runs in done.needed_by.items():
+        some = ", ".join(runs[:5]) + (f" and {len(runs) - 5:,} more" if runs[5:] else "")
+        lines.append(f"Keep key {key} until these runs have ended: {some}.")
+    lines += [f"Key {key} is needed now only by backups." for key in done.unneeded]
+    out.print(plain("\n".join([*lines, *done.warnings])), soft_wrap=True)
 
 
 def _report(result: dict[str, object], text: str, *, as_json: bool) -> None:

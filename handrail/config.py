@@ -10,6 +10,8 @@ from pydantic import (
     AfterValidator,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -148,6 +150,14 @@ class EncryptionSettings(Section):
     keys: list[SecretRef] = Field(min_length=1)
     """The first encrypts. Each decrypts."""
 
+    def anchored(self, root: Path) -> Self:
+        """Evals copy the settings to another root, where a relative path would find nothing."""
+        keys = [
+            f"file:{root / Path(key[5:]).expanduser()}" if key.startswith("file:") else key
+            for key in self.keys
+        ]
+        return self.model_copy(update={"keys": keys})
+
 
 class Config(Section):
     root: Path = Field(default_factory=Path.cwd)
@@ -164,6 +174,13 @@ class Config(Section):
     models: dict[str, ModelSettings] = {}
     connectors: dict[str, ConnectorSettings] = {}
     tenants: dict[str, Tenant] = Field(default_factory=lambda: {"default": Tenant()})
+
+    @field_validator("encryption")
+    @classmethod
+    def _anchor_keys(
+        cls, given: EncryptionSettings | None, info: ValidationInfo
+    ) -> EncryptionSettings | None:
+        return given and given.anchored(info.data.get("root", Path()).absolute())
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:

@@ -16,13 +16,14 @@ from temporalio.api.operatorservice.v1 import (
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.common import SearchAttributeKey
-from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfigProfile, ClientConnectConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from handrail import search_attributes
 from handrail.config import Config
 from handrail.discovery import find_stack
+from handrail.encryption.keyring import Keyring
+from handrail.encryption.payloads import data_converter
 from handrail.errors import ConfigError, Unavailable
 from handrail.text import one_line
 
@@ -40,12 +41,13 @@ def uses_embedded_stack() -> bool:
 
 
 async def connect(config: Config) -> Client:
+    keyring = Keyring.of(config)
     if not uses_embedded_stack():
-        return await _connect_outside()
+        return await _connect_outside(keyring)
     stack = find_stack(config)
     if stack is None:
         raise Unavailable("No stack is running for this project. Start one with `handrail dev`.")
-    return await _connect({"target_host": stack.address}, "Restart `handrail dev`.")
+    return await _connect({"target_host": stack.address}, keyring, "Restart `handrail dev`.")
 
 
 @contextmanager
@@ -110,7 +112,7 @@ def _profile(variables: Iterable[str]) -> ClientConfigProfile:
     return profile
 
 
-async def _connect_outside() -> Client:
+async def _connect_outside(keyring: Keyring) -> Client:
     try:
         settings = _profile(os.environ).to_client_connect_config()
     except OSError as error:
@@ -120,6 +122,7 @@ async def _connect_outside() -> Client:
         ) from None
     client = await _connect(
         settings,
+        keyring,
         "Check that it is running, and the address, TLS and API key "
         "in the TEMPORAL_* variables or the profile.",
     )
@@ -127,11 +130,11 @@ async def _connect_outside() -> Client:
     return client
 
 
-async def _connect(settings: ClientConnectConfig, remedy: str) -> Client:
+async def _connect(settings: ClientConnectConfig, keyring: Keyring, remedy: str) -> Client:
     address = one_line(settings["target_host"])
     try:
         async with asyncio.timeout(_TIMEOUT.total_seconds()):
-            return await Client.connect(**settings, data_converter=pydantic_data_converter)
+            return await Client.connect(**settings, data_converter=data_converter(keyring))
     except ValueError as error:
         raise ConfigError(
             f"The settings for Temporal at {address} are wrong: {one_line(str(error))}. "

@@ -11,7 +11,10 @@ from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.client import Client, WorkflowHistory
 from temporalio.service import RPCError, RPCStatusCode
 
+from handrail.config import Config
 from handrail.digests import digest
+from handrail.encryption import payloads
+from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.engine import protocol
 from handrail.engine.chain import BrokenChain, Entry, Head, Link, ancestry, extend
 from handrail.engine.events import Finished
@@ -87,8 +90,8 @@ def _read(history: WorkflowHistory) -> Recording:
     return Recording(links, head, state, None)
 
 
-def _data(payloads: Payloads) -> bytes:
-    return payloads.payloads[0].data
+def _data(given: Payloads) -> bytes:
+    return given.payloads[0].data
 
 
 def _abrupt_end(last: HistoryEvent, head: Head) -> Entry | None:
@@ -107,7 +110,33 @@ def _abrupt_end(last: HistoryEvent, head: Head) -> Entry | None:
 
 
 async def fetch(temporal: Client, run_id: str, execution: str | None) -> WorkflowHistory | None:
-    """None if Temporal no longer has it."""
+    """Decrypted. None if Temporal no longer has it."""
+    history = await _fetch(temporal, run_id, execution)
+    if history:
+        _decrypt(history, payloads.keyring_of(temporal))
+    return history
+
+
+async def keys_of(temporal: Client, run_id: str, execution: str | None) -> set[str]:
+    """The keys that it takes to read a history that Temporal holds."""
+    history = await _fetch(temporal, run_id, execution)
+    return payloads.keys_within(history.events if history else ())
+
+
+def _decrypt(history: WorkflowHistory, keyring: Keyring) -> None:
+    is_handled = False
+    for event in reversed(history.events):
+        is_handled = is_handled or event.HasField("workflow_task_completed_event_attributes")
+        try:
+            if payloads.may_be_sealed(event):
+                payloads.open_within(keyring, event)
+        except Undecryptable:
+            # A signal that no worker could read had no effect, and must not hide all the rest.
+            if is_handled or not event.HasField("workflow_execution_signaled_event_attributes"):
+                raise
+
+
+async def _fetch(temporal: Client, run_id: str, execution: str | None) -> WorkflowHistory | None:
     try:
         return await temporal.get_workflow_handle(run_id, run_id=execution).fetch_history()
     except RPCError as error:
@@ -134,7 +163,10 @@ def from_bytes(run_id: str, data: bytes) -> WorkflowHistory:
 
 
 def from_file(path: Path) -> WorkflowHistory:
-    """A history as the Temporal UI, its CLI or `handrail replay --save` writes it."""
+    """A history as the Temporal UI, its CLI or `handrail replay --save` writes it.
+
+    An encrypted one is opened with the keys of the nearest project.
+    """
     try:
         data = json.loads(decode_file(path.read_bytes(), str(path)))
         history = WorkflowHistory.from_json(path.stem, data.get("history", data))
@@ -145,4 +177,10 @@ def from_file(path: Path) -> WorkflowHistory:
         raise ConfigError(f"{path} is not a Temporal history: {one_line(str(error))}.") from None
     if started.workflow_type.name != protocol.WORKFLOW:
         raise ConfigError(f"{path} is not the history of a Handrail run.")
+    if keys := payloads.keys_within(filter(payloads.may_be_sealed, history.events)):
+        try:
+            _decrypt(history, Keyring.of(Config.load()))
+        except (ConfigError, Undecryptable) as error:
+            under = ", ".join(sorted(keys))
+            raise ConfigError(f"{path} is encrypted, with key {under}. {error}") from None
     return WorkflowHistory(started.workflow_id or path.stem, history.events)

@@ -10,11 +10,14 @@ from temporalio.client import (
     ScheduleIntervalSpec,
     ScheduleSpec,
     ScheduleState,
+    ScheduleUpdate,
+    ScheduleUpdateInput,
 )
 from temporalio.common import Priority
 from temporalio.service import RPCError, RPCStatusCode
 
 from handrail.config import Config
+from handrail.encryption import payloads
 from handrail.engine.protocol import WORKFLOW, Launch, Order
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.results import ScheduleInfo
@@ -79,6 +82,25 @@ async def delete(temporal: Client, config: Config, name: str) -> None:
     await temporal.get_schedule_handle(name).delete()
 
 
+async def rekey(temporal: Client, config: Config) -> list[str]:
+    """Put each schedule's order under the first key. Returns the names of those that were not."""
+    keyring, changed = payloads.keyring_of(temporal), []
+
+    def renewed(now: ScheduleUpdateInput) -> ScheduleUpdate | None:
+        given = now.description.raw_description.schedule.action.start_workflow.input.payloads[0]
+        action = now.description.schedule.action
+        if payloads.key_id(given) == keyring.ids[0]:
+            return None
+        assert isinstance(action, ScheduleActionStartWorkflow)
+        action.args = [Launch.model_validate_json(payloads.opened(keyring, given).data)]
+        changed.append(now.description.id)
+        return ScheduleUpdate(now.description.schedule)
+
+    for schedule in await all_of(temporal, config):
+        await temporal.get_schedule_handle(schedule.name).update(renewed)
+    return changed
+
+
 async def _describe(temporal: Client, config: Config, name: str) -> ScheduleInfo:
     """Raises `NotFound` also for a schedule that is not this project's."""
     missing = NotFound(f"There is no schedule {one_line(name)!r}.")
@@ -91,7 +113,8 @@ async def _describe(temporal: Client, config: Config, name: str) -> ScheduleInfo
     action = described.raw_description.schedule.action.start_workflow
     if (action.workflow_type.name, action.task_queue.name) != (WORKFLOW, config.task_queue):
         raise missing
-    order = Launch.model_validate_json(action.input.payloads[0].data).order
+    given = payloads.opened(payloads.keyring_of(temporal), action.input.payloads[0])
+    order = Launch.model_validate_json(given.data).order
     assert order
     return ScheduleInfo(
         name=name,

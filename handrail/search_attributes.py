@@ -24,6 +24,9 @@ ALL: tuple[SearchAttributeKey[Any], ...] = (AGENT, TENANT, STATUS, STATUS_TEXT, 
 
 def of_run(state: State) -> list[SearchAttributePair[Any]]:
     status, waiting_for, text = standing(state)
+    if state.start.encrypted:  # Search attributes never are, and the text may quote anything.
+        awaited = state.request.kind if state.request else waiting_for
+        text = f"waiting: {awaited}".replace("_", " ") if awaited and not state.end else status
     return [
         SearchAttributePair(AGENT, state.start.agent.name),
         SearchAttributePair(TENANT, state.start.tenant),

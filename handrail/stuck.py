@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client as Temporal
@@ -12,6 +13,8 @@ from temporalio.client import WorkflowHandle
 from temporalio.service import RPCError
 
 from handrail.config import Config
+from handrail.encryption import payloads
+from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.engine.views import OPEN, Run
 from handrail.results import Stuck
 from handrail.store import Store, runs
@@ -22,6 +25,7 @@ _UNCLAIMED_SECONDS = 3
 _POLLER_SECONDS = 75  # An idle worker's long poll lasts a minute.
 _AT_ONCE = 16
 _START_A_WORKER = "handrail worker  (or `handrail dev`)"
+_RESTART_WITH_KEY = "handrail worker  (each one anew, with that key)"
 _REMEDIES = {
     "retry": "handrail steer {id} --model NAME",
     "model": "handrail doctor",
@@ -69,7 +73,7 @@ async def find_stuck(
             trouble = None if run.requests else ("no_worker", "Temporal is not up", "handrail dev")
         else:
             async with turn:
-                trouble = await _trouble(temporal.get_workflow_handle(run.id), config.task_queue)
+                trouble = await _trouble(temporal, run.id, config.task_queue)
         return _stuck(run, *trouble) if trouble else _by_its_row(run)
 
     found = [*map(_by_its_row, closed), *await asyncio.gather(*map(examine, open_runs))]
@@ -95,7 +99,8 @@ def _by_its_row(run: Run) -> Stuck | None:
     return None
 
 
-async def _trouble(handle: WorkflowHandle[Any, Any], queue: str) -> tuple[str, str, str] | None:
+async def _trouble(temporal: Temporal, run_id: str, queue: str) -> tuple[str, str, str] | None:
+    handle, keyring = temporal.get_workflow_handle(run_id), payloads.keyring_of(temporal)
     no_worker = ("no_worker", f"no worker is taking tasks from {queue!r}", _START_A_WORKER)
     try:
         described = (await handle.describe()).raw_description
@@ -110,26 +115,48 @@ async def _trouble(handle: WorkflowHandle[Any, Any], queue: str) -> tuple[str, s
     unclaimed = time.time() - _UNCLAIMED_SECONDS
     if described.HasField("pending_workflow_task"):
         task = described.pending_workflow_task
-        if task.attempt > 1 and (error := await _last_task_failure(handle)):
-            why = f"its workflow task has failed {task.attempt - 1} times: {error}"
+        if task.attempt > 1 and (failed := await _last_task_failure(handle)):
+            why = f"its workflow task has failed {task.attempt - 1} times: {_said(failed, keyring)}"
+            if _lack_of_key(failed):
+                return "workflow_task", why, _RESTART_WITH_KEY
             return "workflow_task", why, f"handrail replay {handle.id}"
         if not task.HasField("started_time") and task.scheduled_time.ToSeconds() < unclaimed:
             return no_worker
     for activity in described.pending_activities:
         failure = activity.last_failure
         if failure.HasField("application_failure_info"):
-            why = f"attempt {activity.attempt}, after: {one_line(failure.message, 300)}"
-            return "activity", why, "handrail doctor"
+            why = f"attempt {activity.attempt}, after: {_said(failure, keyring)}"
+            return (
+                "activity",
+                why,
+                _RESTART_WITH_KEY if _lack_of_key(failure) else "handrail doctor",
+            )
         waiting = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
         if waiting and activity.scheduled_time.ToSeconds() < unclaimed:
             return no_worker
     return None
 
 
-async def _last_task_failure(handle: WorkflowHandle[Any, Any]) -> str | None:
+async def _last_task_failure(handle: WorkflowHandle[Any, Any]) -> Failure | None:
     failures = [
-        event.workflow_task_failed_event_attributes.failure.message
+        event.workflow_task_failed_event_attributes.failure
         async for event in handle.fetch_history_events()
         if event.HasField("workflow_task_failed_event_attributes")
     ]
-    return one_line(failures[-1], 300) if failures else None
+    return failures[-1] if failures else None
+
+
+def _said(failure: Failure, keyring: Keyring) -> str:
+    failure = _lack_of_key(failure) or failure
+    try:
+        payloads.open_within(keyring, failure)
+    except Undecryptable as error:
+        return f"an error that cannot be read here. {error}"
+    return one_line(failure.message, 300)
+
+
+def _lack_of_key(failure: Failure) -> Failure | None:
+    """The SDK reports it as the cause of a "Failed decoding arguments"."""
+    if failure.application_failure_info.type == Undecryptable.__name__:
+        return failure
+    return _lack_of_key(failure.cause) if failure.HasField("cause") else None

@@ -22,6 +22,7 @@ from handrail import search_attributes
 from handrail.config import Config
 from handrail.connection import missing_search_attributes, type_name
 from handrail.discovery import LOOPBACK, ProcessId, StackRecord, read_record, write_record
+from handrail.encryption import ui_pass
 from handrail.errors import ConfigError, HandrailError, Unavailable
 from handrail.text import one_line
 from handrail.workers.temporal_binary import find_temporal
@@ -59,7 +60,17 @@ class DevServer:
     _process: subprocess.Popen[bytes]
     _record: StackRecord
 
-    def __init__(self, config: Config, *, report: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        report: Callable[[str], None] = lambda _: None,
+        with_gateway: bool = False,
+    ) -> None:
+        """`with_gateway` promises one on `gateway_port`, which decrypts for the UI."""
+        self.gateway_port: int | None = None
+        self._has_codec = with_gateway and config.encryption is not None
+        self._codec_arguments: list[str] = []
         self._config = config
         self._report = report
         self._held: ExitStack | None = None
@@ -95,6 +106,11 @@ class DevServer:
                 if last and last.server.is_alive():
                     self._report(f"Stopping a Temporal server left behind (pid {last.server.pid})")
                     await _end(last.server)
+                ui_pass.revoke(self._config)
+                if self._has_codec:
+                    self.gateway_port = port = _claim_port([self._config.gateway.port], held)
+                    url = held.enter_context(ui_pass.issued(self._config, port))
+                    self._codec_arguments = [f"--ui-codec-endpoint={url}"]
                 await self._launch_on_free_ports(last, held)
                 self._held = held.pop_all()
 
@@ -206,7 +222,7 @@ class DevServer:
         try:
             with self.log_file.open("wb") as log:
                 self._process = subprocess.Popen(
-                    [self._binary, *_arguments(port, ui_port)],
+                    [self._binary, *_arguments(port, ui_port), *self._codec_arguments],
                     # Temporal puts the database's path into a URL, where `?` and `#` would cut it.
                     cwd=self._config.state_dir,
                     env={k: v for k, v in os.environ.items() if not k.startswith("TEMPORAL_")},

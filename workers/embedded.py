@@ -35,14 +35,15 @@ _ARCHIVE_SECONDS = 15
 
 @asynccontextmanager
 async def embedded_stack(
-    config: Config, app: App | None, *, report: Report = lambda _: None
+    config: Config, app: App | None, *, report: Report = lambda _: None, with_gateway: bool = False
 ) -> AsyncIterator[DevServer]:
     """The server and, given an app, a worker. Raises `StackRunning` if the project has one up."""
     if app is not None:
         # Slow, so done before the server is up: from then on, commands expect a worker.
         from handrail.workers.worker import running_worker
     async with AsyncExitStack() as held:
-        server = await held.enter_async_context(DevServer(config, report=report))
+        server = DevServer(config, report=report, with_gateway=with_gateway)
+        await held.enter_async_context(server)
         if app is not None:
             services = await held.enter_async_context(running_worker(config, app))
             earlier = await services.store.read(_unarchived)
@@ -80,7 +81,8 @@ async def lasting_stack(
         while True:
             may_give_way = is_first and _playing(config, "temporary")
             try:
-                server = await held.enter_async_context(embedded_stack(config, app, report=report))
+                stack = embedded_stack(config, app, report=report, with_gateway=True)
+                server = await held.enter_async_context(stack)
                 break
             except StackRunning:
                 if not may_give_way:

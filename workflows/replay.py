@@ -3,11 +3,15 @@
 import re
 from collections.abc import Mapping
 
+from temporalio.bridge.proto.workflow_activation import WorkflowActivation
+from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
 from temporalio.client import WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.worker import Replayer
+from temporalio.worker import Replayer, WorkflowInstance, WorkflowInstanceDetails
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
+from handrail.encryption.keyring import Keyring
+from handrail.encryption.payloads import opened
 from handrail.results import Replayed
 from handrail.text import one_line
 from handrail.workflows.run import RunWorkflow
@@ -23,14 +27,34 @@ _LAZY_LIBRARIES = (
 )
 
 
+class _Runner(SandboxedWorkflowRunner):
+    """Fails the task of a worker that has no keys and gets an encrypted signal.
+
+    The SDK would drop the signal, and the history would then not replay on a worker with keys.
+    """
+
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        instance = super().create_instance(det)
+        activate = instance.activate
+
+        def checking_signals(act: WorkflowActivation) -> WorkflowActivationCompletion:
+            for job in act.jobs:
+                for payload in job.signal_workflow.input:
+                    opened(Keyring(), payload)
+            return activate(act)
+
+        instance.activate = checking_signals  # type: ignore[method-assign]
+        return instance
+
+
 def sandbox() -> SandboxedWorkflowRunner:
-    return SandboxedWorkflowRunner(
+    return _Runner(
         restrictions=SandboxRestrictions.default.with_passthrough_modules(*_LAZY_LIBRARIES)
     )
 
 
 async def replay(histories: Mapping[str, WorkflowHistory]) -> list[Replayed]:
-    """Replay each history, named by where it came from."""
+    """Replay each history, named by where it came from. They are already decrypted."""
     replayer = Replayer(
         workflows=[RunWorkflow], data_converter=pydantic_data_converter, workflow_runner=sandbox()
     )

@@ -71,8 +71,10 @@ class Keyring:
             ) from None
 
 
-def new_key() -> str:
-    return base64.b64encode(os.urandom(_KEY_BYTES)).decode()
+def new_key() -> tuple[str, str]:
+    """As it is written down, and its id."""
+    key = os.urandom(_KEY_BYTES)
+    return base64.b64encode(key).decode(), id_of_key(key)
 
 
 def id_of_key(key: bytes) -> str:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,7 +13,7 @@ from handrail.engine.protocol import Launch
 from handrail.engine.views import OPEN, Run, WaitingFor, open_request
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.store import ledger
-from handrail.store.columns import TEXT
+from handrail.store.columns import TEXT, keyring_of
 from handrail.store.locks import hold, hold_run
 from handrail.store.tables import effects, journals, runs
 from handrail.text import one_line, to_json
@@ -37,12 +38,15 @@ _FIXED = ("id", "tenant", "agent", "goal")
 _VIEW = sa.select(*(runs.c[name] for name in _COLUMNS), runs.c.details)
 _NEWEST_FIRST = (runs.c.created_at.desc(), runs.c.id.desc())
 _UPDATE = runs.update().where(runs.c.id == sa.bindparam("run"))
+_KEYS_FIT = "handrail keys fit"
+_GOALS_AT_ONCE = 500
 
 
 def create(
     db: sa.Connection, run: Run, launch: Launch, *, key: str | None = None, digest: str = ""
 ) -> str:
     """The id of the new run, or of the one that already holds its id or `key`."""
+    _check_keys(db)
     hold_run(db, f"{run.tenant} {key}" if key else run.id)
     same_key = sa.and_(runs.c.tenant == run.tenant, runs.c.idempotency_key == key)
     match = same_key if key else runs.c.id == run.id
@@ -65,6 +69,13 @@ def create(
     db.execute(runs.insert(), values)
     db.execute(journals.insert(), {"run_id": run.id, "head": "", "seq": 0, "tip": "", "fence": 0})
     return run.id
+
+
+def _check_keys(db: sa.Connection) -> None:
+    """Once a connection: a client with wrong keys, or none, must not add to an encrypted store."""
+    if _KEYS_FIT not in db.info:
+        db.scalar(sa.select(runs.c.goal).order_by(*_NEWEST_FIRST).limit(1))
+        db.info[_KEYS_FIT] = True
 
 
 def started_under(db: sa.Connection, tenant: str, key: str) -> Run | None:
@@ -160,8 +171,9 @@ def search(
 ) -> list[Run]:
     """Newest first. `text` is looked for in ids, agents and goals."""
     query = _VIEW.order_by(*_NEWEST_FIRST).limit(limit)
-    if text:
-        searched = (runs.c.id, runs.c.agent, runs.c.goal)
+    sought_here = text if keyring_of(db.dialect) else ""  # The database cannot read the goals.
+    if text and not sought_here:
+        searched = (runs.c.id, runs.c.agent, sa.type_coerce(runs.c.goal, TEXT))
         query = query.where(sa.or_(*(c.icontains(text, autoescape=True) for c in searched)))
     if id_prefix:
         query = query.where(runs.c.id >= id_prefix, runs.c.id < id_prefix + "\U0010ffff")
@@ -176,15 +188,27 @@ def search(
         query = query.where(runs.c.created_at >= after)
     if before is not None:
         query = query.where(runs.c.created_at <= before)
-    if tenant is None:
+    if tenant is None and not sought_here:
         return _views(db, query)
     # One by one, each tenant's page comes off an index. Together, all their runs would be sorted.
     keys = query.with_only_columns(runs.c.created_at, runs.c.id)
-    pages = (db.execute(keys.where(runs.c.tenant == name)) for name in set(_names(tenant)))
+    each = [keys] if tenant is None else [keys.where(runs.c.tenant == n) for n in {*_names(tenant)}]
+    pages = (
+        islice(_holding(db, keys, sought_here), limit) if sought_here else db.execute(keys)
+        for keys in each
+    )
     newest = sorted((tuple(row) for page in pages for row in page), reverse=True)[:limit]
     # Written out, as there may be more of them than a statement may have parameters.
     ids = sa.bindparam("ids", [run_id for _, run_id in newest], TEXT, literal_execute=True)
     return _views(db, _VIEW.where(runs.c.id.in_(ids)).order_by(*_NEWEST_FIRST))
+
+
+def _holding(db: sa.Connection, keys: sa.Select[Any, Any], text: str) -> Iterator[tuple[Any, ...]]:
+    query = rest = keys.add_columns(runs.c.agent, runs.c.goal).limit(_GOALS_AT_ONCE)
+    text = text.casefold()
+    while rows := db.execute(rest).all():
+        yield from (row[:2] for row in rows if any(text in each.casefold() for each in row[1:]))
+        rest = query.where(sa.tuple_(runs.c.created_at, runs.c.id) < rows[-1][:2])
 
 
 def inbox(db: sa.Connection, tenant: Tenants) -> list[Run]:

@@ -2,28 +2,50 @@
 
 import json
 import shutil
+import socket
+from functools import partial
 from urllib.parse import quote
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from handrail.encryption.keyring import new_key
 from handrail.evals.scripted_model import call
-from support.shop import Shop, eventually
+from handrail.evals.stack import scripted_stack
+from support.command import started
+from support.shop import Shop, eventually, handle
 
 pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)> [a link](/nowhere) **bold**"
 PATIENCE_MS = 60_000
+ENCRYPTED = """
+encryption.keys = ["file:key"]
+gateway.port = {port}
+"""
+
+
+@pytest.fixture(params=["plain", "encrypted"])
+def project(request, tmp_path, temporal_server, handrail_stack):
+    """The UI's address, and what makes a stack on its server."""
+    if request.param == "plain":
+        yield temporal_server.ui_url, handrail_stack
+        return
+    (tmp_path / "key").write_text(new_key()[0])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (tmp_path / "handrail.toml").write_text(ENCRYPTED.format(port=port))
+    with started(tmp_path, "dev", "--no-worker") as dev:
+        url = dev.wait_for("Temporal UI at").split()[-1]
+        yield url, partial(scripted_stack, tmp_path, tmp_path, encryption={"keys": ["file:key"]})
 
 
 @pytest.fixture
-async def page(temporal_server):
+async def page(project):
     expect.set_options(timeout=PATIENCE_MS)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = await browser.new_page(
-            base_url=temporal_server.ui_url, viewport={"width": 1500, "height": 1100}
-        )
+        page = await browser.new_page(base_url=project[0], viewport={"width": 1500, "height": 1100})
         page.set_default_timeout(PATIENCE_MS)
 
         async def api_answers():
@@ -59,9 +81,9 @@ async def frame_with(page, text):
 
 
 async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
-    handrail_stack, page, tmp_path
+    project, page, tmp_path
 ):
-    shop = Shop()
+    shop, (_, handrail_stack) = Shop(), project
 
     def script(request):
         if request.step or "Refund" not in request.goal:
@@ -107,6 +129,10 @@ async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
         await send(page, "signal", "approve", payload)
         await stack.until(run, lambda now: now.ended)
         receipt = await stack.client.receipt(run.id)
+        history = await handle(stack, run).fetch_history()
+        signals = (e.workflow_execution_signaled_event_attributes.input for e in history.events)
+        [sent] = [payload for signal in signals for payload in signal.payloads]
+        assert (request.id.encode() in sent.data) == (stack.config.encryption is None)
 
     assert [done[0] for done in shop.done] == ["refund", "mail"]
     [decision] = receipt.decisions

@@ -1,13 +1,15 @@
-import asyncio
+import json
+import sqlite3
 from contextlib import closing
 
 import pytest
+from typer.testing import CliRunner
 
 from handrail import Client
+from handrail.cli.main import app
 from handrail.errors import Refused
 from handrail.evals.scripted_model import call
 from handrail.store import Store, copying, tables
-from support.command import handrail
 from support.shop import Shop
 
 MANY = [{"id": f"pass {n}", "expires_at": n / 7} for n in range(450)]
@@ -67,14 +69,15 @@ async def test_a_source_that_changes_meanwhile_leaves_the_target_empty(tmp_path)
         assert await new.read(lambda db: db.execute(tables.pools.select()).all()) == []
 
 
-async def test_the_commands_migrate_copy_and_refuse_a_target_in_use(tmp_path):
-    def store(*arguments, **options):
-        return asyncio.to_thread(handrail, tmp_path, "store", *arguments, **options)
+def test_the_commands_migrate_copy_and_refuse_a_target_in_use(tmp_path):
+    def store(*arguments):
+        variables = {"HANDRAIL_CONFIG": str(tmp_path), "NEW": f"sqlite:///{tmp_path / 'new.db'}"}
+        return CliRunner().invoke(app, ["store", *arguments], env=variables)
 
     (tmp_path / "handrail.toml").touch()
-    made = (await store("migrate", "--json")).json
-    with closing(Store(f"sqlite:///{made['store']}")) as old:
-        await old.write(lambda db: db.execute(tables.spent_passes.insert(), MANY))
-    target = {"NEW": f"sqlite:///{tmp_path / 'new.db'}"}
-    assert "checked 450 rows" in (await store("copy", "env:NEW", env=target)).out
-    assert "already holds" in (await store("copy", target["NEW"], expect=1)).err
+    made = json.loads(store("migrate", "--json").stdout)
+    with closing(sqlite3.connect(made["store"])) as db, db:
+        db.executemany("INSERT INTO spent_passes VALUES (:id, :expires_at)", MANY)
+    assert "checked 450 rows" in store("copy", "env:NEW").stdout
+    again = store("copy", "env:NEW")
+    assert (again.exit_code, "already holds" in again.stderr) == (1, True)

@@ -1,0 +1,122 @@
+"""Encrypts what passes through Temporal."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client
+from temporalio.contrib.pydantic import PydanticPayloadConverter
+from temporalio.converter import (
+    DataConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    EncodingPayloadConverter,
+    PayloadCodec,
+)
+
+from handrail.encryption.keyring import Keyring, id_in
+
+_ENCODING = b"binary/encrypted"
+_PURPOSE = b"payload"
+
+
+def data_converter(keyring: Keyring) -> DataConverter:
+    """With no keys it has no codec, for the SDK walks every message of a worker that has one."""
+    plain = DataConverter(payload_converter_class=_Converter)
+    if not keyring:
+        return plain
+    return dataclasses.replace(
+        plain,
+        payload_codec=_Codec(keyring),
+        failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
+    )
+
+
+def keyring_of(temporal: Client) -> Keyring:
+    codec = temporal.data_converter.payload_codec
+    return codec.keyring if isinstance(codec, _Codec) else Keyring()
+
+
+def key_id(payload: Payload) -> str | None:
+    """The key that it is encrypted with, if any."""
+    return id_in(payload.data) if payload.metadata.get("encoding") == _ENCODING else None
+
+
+def sealed(keyring: Keyring, payload: Payload) -> Payload:
+    return Payload(
+        metadata={"encoding": _ENCODING, "encryption-key-id": keyring.ids[0].encode()},
+        data=keyring.seal(payload.SerializeToString(), _PURPOSE),
+    )
+
+
+def opened(keyring: Keyring, payload: Payload) -> Payload:
+    """A payload that is not encrypted is returned as it is."""
+    if key_id(payload) is None:
+        return payload
+    return Payload.FromString(keyring.open(payload.data, _PURPOSE))
+
+
+def open_within(keyring: Keyring, message: Message) -> None:
+    """Decrypt, in place, each payload and failure in one of Temporal's messages."""
+    for part in _parts(message):
+        if isinstance(part, Payload):
+            part.CopyFrom(opened(keyring, part))
+        elif isinstance(part, Failure) and part.HasField("encoded_attributes"):
+            hidden = json.loads(part.encoded_attributes.data)
+            part.message, part.stack_trace = hidden["message"], hidden["stack_trace"]
+            part.ClearField("encoded_attributes")
+
+
+def keys_within(messages: Iterable[Message]) -> set[str]:
+    parts = (part for message in messages for part in _parts(message))
+    return {key for part in parts if isinstance(part, Payload) and (key := key_id(part))}
+
+
+def may_be_sealed(message: Message) -> bool:
+    """Far quicker than a walk."""
+    return _ENCODING in message.SerializeToString()
+
+
+def _parts(message: Message) -> Iterator[Message]:
+    """Innermost first. The SDK's own visitor does not know histories."""
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            many = value.values() if field.message_type.GetOptions().map_entry else value
+            for item in [value] if isinstance(value, Message) else many:
+                if isinstance(item, Message):
+                    yield from _parts(item)
+    yield message
+
+
+class _Codec(PayloadCodec):
+    def __init__(self, keyring: Keyring) -> None:
+        self.keyring = keyring
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [sealed(self.keyring, payload) for payload in payloads]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [opened(self.keyring, payload) for payload in payloads]
+
+
+class _NoKeys(EncodingPayloadConverter):
+    """Met only where there is no codec. Its error names the key, which the SDK's would not."""
+
+    @property
+    def encoding(self) -> str:
+        return _ENCODING.decode()
+
+    def to_payload(self, value: Any) -> None:
+        return None
+
+    def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
+        return opened(Keyring(), payload)
+
+
+class _Converter(PydanticPayloadConverter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.converters = {**self.converters, _ENCODING: _NoKeys()}

@@ -1,0 +1,61 @@
+"""Moves an installation on to its first key, and finds what still needs the others."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from handrail import histories, schedules
+from handrail.engine.views import OPEN
+from handrail.errors import Unavailable
+from handrail.store import rekeying
+from handrail.store.tables import executions, runs
+
+if TYPE_CHECKING:
+    from handrail.client import Client
+
+
+class Rotation(BaseModel):
+    key: str
+    rewritten: dict[str, int]
+    """Values in the store, by the key that they had been under."""
+    left: dict[str, int]
+    """Values that some process has written under another key meanwhile."""
+    schedules: list[str] = []
+    needed_by: dict[str, list[str]] = {}
+    """By old key, the runs whose histories need it until they end. Temporal rewrites none."""
+    unneeded: list[str] = []
+    warnings: list[str] = []
+
+
+async def rotate(client: "Client") -> Rotation:
+    store = client.store
+    rewritten = await rekeying.rekey(store)
+    first, *others = store.keyring.ids
+    done = Rotation(key=first, rewritten=rewritten, left={})
+    try:
+        async with client.temporal() as temporal:
+            done.schedules = await schedules.rekey(temporal, client.config)
+            needed_by = defaultdict(set)
+            for run_id, execution in await store.read(_only_in_temporal):
+                for key in await histories.keys_of(temporal, run_id, execution) - {first}:
+                    needed_by[key].add(run_id)
+        done.needed_by = {key: sorted(ids) for key, ids in needed_by.items()}
+    except Unavailable as error:
+        others = []
+        done.warnings.append(f"Schedules and open runs may still need the old keys. {error}")
+    done.left = await rekeying.stale(store)
+    done.unneeded = [key for key in others if key not in {*done.left, *done.needed_by}]
+    # The files still hold the old values.
+    if rewritten and (missed := await store.wipe_free_space()):
+        done.warnings.append(missed)
+    return done
+
+
+def _only_in_temporal(db: sa.Connection) -> list[tuple[str, str | None]]:
+    """Each open run's latest execution, and the executions that are not archived."""
+    open_runs = db.scalars(sa.select(runs.c.id).where(runs.c.status.in_(OPEN)))
+    found: list[tuple[str, str | None]] = [(run_id, None) for run_id in open_runs]
+    unarchived = sa.select(executions.c.run_id, executions.c.id)
+    return found + [tuple(r) for r in db.execute(unarchived.where(executions.c.history.is_(None)))]

@@ -1,0 +1,97 @@
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from handrail import Client
+from handrail.config import EncryptionSettings
+from handrail.encryption.keyring import Keyring, Undecryptable
+from handrail.encryption.rotation import rotate
+from handrail.evals.scripted_model import call
+from handrail.store import Store, rekeying, tables
+from support.shop import Shop, eventually
+
+REFUND = [call("refund", order=7), "Refunded. " * 500]
+
+
+def with_keys(stack, *names):
+    keys = [f"env:{name}" for name in names]
+    encryption = EncryptionSettings(keys=keys) if keys else None
+    return stack.config.model_copy(update={"encryption": encryption})
+
+
+async def deploy(stack, *names):
+    await stack.stop_worker()
+    await stack.client.close()
+    stack.config = with_keys(stack, *names)
+    stack.client = stack.client_of("tester")
+    await stack.start_worker()
+
+
+@pytest.mark.postgres
+async def test_encryption_is_turned_on_and_its_key_replaced_under_an_open_run(
+    handrail_stack, postgres, keys
+):
+    shop, old, new = Shop(), keys["OLD"], keys["NEW"]
+    async with handrail_stack(shop.agent(), REFUND, store=postgres.new_database()) as stack:
+        run = await stack.start("\ufdd0Begun in the clear")
+        request = await stack.request(run)
+        await stack.client.schedule(name := f"daily-{old}", "desk", "Tidy up", every="24h")
+
+        # A worker that has no key yet gets an encrypted signal, and must not drop it.
+        async with Client(with_keys(stack, "OLD"), app=stack.app, patience="0.01s") as keyed:
+            await keyed.steer(run.id, message="Be quick.")
+
+            async def complaint():
+                return [each for each in await keyed.stuck() if each.cause == "workflow_task"]
+
+            [stuck] = await eventually(complaint)
+            assert f"key {old}, and this process has no keys" in stuck.why
+
+        await deploy(stack, "NEW", "OLD")
+        await stack.until(run, lambda now: now.updated_at > request.opened_at)
+        first = await rotate(stack.client)
+        assert (first.key, first.left, first.schedules) == (new, {}, [name])
+        assert first.rewritten["plain"] > 5
+        assert (first.needed_by, first.unneeded) == ({old: [run.id]}, [])
+
+        async def old_key_is_unneeded():
+            return (await rotate(stack.client)).unneeded == [old]
+
+        await asyncio.gather(stack.finish(run, approve=True), eventually(old_key_is_unneeded))
+        await stack.stop_worker()
+        async with Client(with_keys(stack, "NEW"), app=stack.app) as client:
+            receipt = await client.receipt(run.id)
+            assert (receipt.run.goal, receipt.gaps) == ("\ufdd0Begun in the clear", [])
+            assert [each.error for each in await client.replay(run.id)] == [None]
+            await client.unschedule(name)
+        assert shop.done == [("refund", 7, 500)]
+
+        for wrong in (["OLD"], []):
+            async with Client(with_keys(stack, *wrong), app=stack.app) as client:
+                for attempt in (client.ls(), client.run("desk", "More")):
+                    with pytest.raises(Undecryptable, match=f"encrypted with key {new}"):
+                        await attempt
+        assert len(await stack.client.ls()) == 1
+        await stack.client.close()
+
+
+async def test_rekeying_leaves_alone_what_a_worker_has_changed_since_it_was_read(store_url):
+    old, new = bytes(32), bytes(range(32))
+    row = {"run_id": "a", "head": "", "seq": 0, "tip": "", "fence": 0, "live": "before"}
+
+    class Overtaken(Store):
+        async def write(self, work, *arguments):
+            await worker.write(lambda db: db.execute(tables.journals.update(), {"live": "after"}))
+            return await super().write(work, *arguments)
+
+    with (
+        closing(Store(store_url, Keyring([old]))) as worker,
+        closing(Overtaken(store_url, Keyring([new, old]))) as store,
+    ):
+        await worker.write(lambda db: db.execute(tables.journals.insert(), row))
+        await rekeying.rekey(store)
+        assert (
+            await store.read(lambda db: db.execute(tables.journals.select()).one().live) == "after"
+        )
+        assert await rekeying.stale(store) == {worker.keyring.ids[0]: 1}
