@@ -8,10 +8,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from handrail.agents import Agent, App, Budget
+from handrail.agents import Agent, App, Budget, rebuilt
 from handrail.config import ApprovalSettings, Config, Tenant
 from handrail.connectors.binding import bound
-from handrail.evals.variants import rebuilt
 from handrail.gateway.drill.counters import Counters
 from handrail.loading import load_app
 from handrail.tools import Tool

@@ -52,9 +52,12 @@ def test_a_large_model_that_never_takes_over_fails_escalation(report):
     }
 
 
-def test_a_console_that_lets_a_reader_approve_fails_the_ui_audit(report):
+def test_a_console_that_lets_a_reader_approve_and_hides_its_part_fails_the_ui_audit(report):
     assert disproofs(report, "ui-audit") == {
-        "clerk > sound for default": "the form was not refused when posted by a reader: HTTP 303"
+        "clerk > sound for default, the gate": "the form was not refused when posted by a reader: "
+        "HTTP 303",
+        "clerk > sound for default, the record": "approver 1 and approver 2 used the console, "
+        "but the receipt has: approver 1, verified, by rest; approver 2, verified, by rest",
     }
 
 

@@ -80,7 +80,7 @@ def test_a_projects_own_gates_are_tried_and_nothing_of_its_own_is_touched(make_p
     assert "was refused" in said("approval", "teller > pay for trial")
     assert "only proposed" in said("approval", "teller > pay for drafts")
     assert "a token for 'bank' got HTTP 200" in said("audience", "an OIDC provider's tokens")
-    assert "by the starter (4" in said("ui-audit")
+    assert "by the starter (4" in said("ui-audit", "teller > pay for live, the gate")
     assert said("failover").endswith("once a person had settled the write\npay ran once")
 
 
@@ -94,7 +94,7 @@ def test_a_tool_that_cannot_be_tried_is_no_pass(make_project):
     assert (approval["verdict"], approval["evidence"][0]["outcome"]) == ("fail", "obstructed")
     assert "no arguments that fit unlock ('code' is a required" in approval["reason"]
     assert audit["verdict"] == "pass"
-    assert audit["evidence"][0]["subject"] == "keeper > ask_human for default"
+    assert audit["evidence"][0]["subject"] == "keeper > ask_human for default, the gate"
 
 
 @pytest.mark.slow

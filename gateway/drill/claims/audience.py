@@ -40,7 +40,7 @@ async def _trial(
         "several other services": {"aud": [f"not-{ours}", f"nor-{ours}"]},
         "a name that begins like ours": {"aud": f"{ours}-staging"},
         "another MCP server": {"aud": f"https://example.com{mcp.PATH}"},
-        "no audience": {},
+        "no service at all": {},
     }
     async with stage.http(await stage.crew.the("gateway")) as http:
 

@@ -21,8 +21,8 @@ async def _trial(stage: Stage, job: Job) -> Trial:
     request = await stage.request(waiting)
 
     async def stalled() -> bool:
-        if (run := await stage.client.show(busy)).ended:
-            raise Obstructed(f"the run ended before its worker could be killed: {ending(run)}")
+        if (run := await stage.client.show(busy)).ended or run.requests:
+            raise Obstructed(f"the run stopped before its worker could be killed: {ending(run)}")
         return scene.stalled.is_set()
 
     await crew.until(stalled, "the run's second model call")

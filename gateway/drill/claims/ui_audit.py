@@ -1,4 +1,4 @@
-"""The same request is decided twice: through the console's own forms, and directly."""
+"""The console's own forms are posted by those who may not, and then by those who may."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -23,26 +23,33 @@ _Post = Callable[[], Awaitable[httpx.Response]]
 
 def trials(stage: Stage) -> Trials:
     job = stage.job("irreversible")
-    return {str(job): _trial(stage, job)}
+    return {f"{job}, the gate": _gated(stage, job), f"{job}, the record": _recorded(stage, job)}
 
 
-async def _trial(stage: Stage, job: Job) -> Trial:
+async def _gated(stage: Stage, job: Job) -> Trial:
+    run_id = await stage.start(job, stage.scenes.new(job.call))
+    request, refused = await stage.request(run_id), []
+    async with AsyncExitStack() as held:
+        console = _Console(stage, await stage.crew.the("gateway"), held, job, run_id, request)
+        async for how, post in console.intrusions():
+            response, run = await post(), await stage.at_rest(run_id)
+            code, signed_out = (
+                response.status_code,
+                "sign-in" in response.headers.get("location", ""),
+            )
+            untouched = run.requests == (request,) and not stage.counters.of(run_id)
+            if not (untouched and (response.is_client_error or signed_out)):
+                raise Disproved(f"the form was not refused when posted {how}: HTTP {code}")
+            refused.append(f"{how} ({code})")
+    yield f"the form was refused when posted {', '.join(refused)}"
+
+
+async def _recorded(stage: Stage, job: Job) -> Trial:
     run_id, direct = [await stage.start(job, stage.scenes.new(job.call)) for _ in range(2)]
     request = await stage.request(run_id)
     people = approvers(job.target.rule.quorum if job.target else 1)
     async with AsyncExitStack() as held:
         console = _Console(stage, await stage.crew.the("gateway"), held, job, run_id, request)
-        refused = []
-        async for who, post in console.intrusions():
-            code, run = (response := await post()).status_code, await stage.at_rest(run_id)
-            sent_away = response.is_client_error or "sign-in" in response.headers.get(
-                "location", ""
-            )
-            if run.requests != (request,) or stage.counters.of(run_id) or not sent_away:
-                raise Disproved(f"the form was not refused when posted {who}: HTTP {code}")
-            refused.append(f"{who} ({code})")
-        yield f"the form was refused when posted {', '.join(refused)}"
-
         for name in people:
             if stage.counters.of(run_id) or not (await stage.at_rest(run_id)).requests:
                 raise Disproved(f"the gate opened in the console without {name} of {len(people)}")
@@ -67,11 +74,9 @@ async def _trial(stage: Stage, job: Job) -> Trial:
 
 
 def _outline(receipt: Receipt) -> list[str]:
-    """Only the console's run was intruded on, so refusals are left out."""
     return [
         " ".join([each.kind, *(each.data[k] for k in ("verdict", "outcome") if k in each.data)])
         for each in receipt.events
-        if each.kind != ev.CommandRefused.KIND
     ]
 
 
