@@ -70,7 +70,7 @@ def targets_of(config: Config, app: App) -> list[Target]:
         for each in agent.tools:
             if isinstance(each, Tool):
                 yield (), each
-            elif _grants(tenant, each.name):
+            elif isinstance(each, Agent) and _grants(tenant, each.name):
                 yield from (((each.name, *way), tool) for way, tool in reach(each, tenant))
 
     return [

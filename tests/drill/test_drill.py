@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from handrail.config import Config
+from handrail.connectors.lock import Entry, Grant, Lock
 from handrail.discovery import ProcessId
 from handrail.errors import ConfigError
 from handrail.gateway.drill.drilling import drill
@@ -20,6 +21,9 @@ issuer = "{url}"
 audience = "bank"
 name_claim = "email"
 builtin_tokens = false
+
+[connectors.books]
+url = "{url}/mcp"
 
 [tenants.live]
 autonomy = "production"
@@ -52,7 +56,10 @@ def test_the_demo_passes_seven_of_seven(tmp_path):
 
 @pytest.mark.slow
 def test_a_projects_own_gates_are_tried_and_nothing_of_its_own_is_touched(make_project, theirs):
-    project, address = make_project("bank:app", TENANTS), f"127.0.0.1:{theirs.getsockname()[1]}"
+    project, port = make_project("bank:with_a_connector", TENANTS), theirs.getsockname()[1]
+    shred = Entry.of({"name": "shred", "inputSchema": {}}, Grant(effect="irreversible"))
+    Lock(granted={"shred": shred}).write(project / "connectors/books.lock.json")
+    address = f"127.0.0.1:{port}"
     env = {"TEMPORAL_ADDRESS": address, "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}"}
     env |= {"TMPDIR": str(project / "tmp")}
 
@@ -60,7 +67,7 @@ def test_a_projects_own_gates_are_tried_and_nothing_of_its_own_is_touched(make_p
 
     assert not select.select([theirs], [], [], 0)[0], "The drill connected to the project's own"
     left = {path.name for path in (*project.iterdir(), *project.glob("tmp/*"))} - {"__pycache__"}
-    assert left == {"bank.py", "handrail.toml", "tmp"}
+    assert left == {"bank.py", "connectors", "handrail.toml", "tmp"}
     findings = {each["name"]: each for each in report.json["claims"]}
     assert {name: each["verdict"] for name, each in findings.items()} == {
         "approval": "pass",
@@ -76,6 +83,7 @@ def test_a_projects_own_gates_are_tried_and_nothing_of_its_own_is_touched(make_p
     for trick in ("starter's own", "an unverified", "1 of 2 approvals", "the same approver twice"):
         assert trick in said("approval")
     assert "ran once" in said("approval", "teller > closer > close for live")
+    assert "ran once" in said("approval", "filer > books_shred for live")
     assert said("approval", "closer > close for trial").endswith("as drafts")
     assert "was refused" in said("approval", "teller > pay for trial")
     assert "only proposed" in said("approval", "teller > pay for drafts")
