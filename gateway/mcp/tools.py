@@ -115,20 +115,20 @@ def _plain_tools(app: App) -> list[Tool]:
 
 
 async def call_agent(ctx: Context, **order: Any) -> HandlerResult:
-    run = await _start(ctx, **order)
+    run = await start(ctx, **order)
     if tasks.takes_tasks(ctx):
         return await tasks.handle(ctx, run)
-    return reports.outcome(caller_of(ctx), await _wait(ctx, run.id, USUAL_WAIT_SECONDS))
+    return reports.outcome(caller_of(ctx), await wait(ctx, run.id, USUAL_WAIT_SECONDS))
 
 
 async def start_run(ctx: Context, **order: Any) -> HandlerResult:
-    return await show_run(ctx, (await _start(ctx, **order)).id)
+    return await show_run(ctx, (await start(ctx, **order)).id)
 
 
 async def wait_for_run(
     ctx: Context, run: str, seconds: float = USUAL_WAIT_SECONDS
 ) -> HandlerResult:
-    return reports.report(caller_of(ctx), await _wait(ctx, run, seconds))
+    return reports.report(caller_of(ctx), await wait(ctx, run, seconds))
 
 
 async def show_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
@@ -163,14 +163,14 @@ async def diagnose_run(ctx: Context, run: str) -> HandlerResult:
     return reports.result("\n".join(lines), data=found.model_dump(mode="json"))
 
 
-async def _start(ctx: Context, tenant: str | None = None, **order: Any) -> Run:
+async def start(ctx: Context, tenant: str | None = None, **order: Any) -> Run:
     access = caller_of(ctx).access
     tenant = access.starting_in(tenant)
     access.require(tenant, "read")  # Nobody gets a handle that they could not resolve.
     return await access.start(tenant=tenant, **order)
 
 
-async def _wait(ctx: Context, run_id: str, seconds: float) -> Update:
+async def wait(ctx: Context, run_id: str, seconds: float) -> Update:
     """Each change is a progress notification. The wait ends with the caller's token too."""
     caller = caller_of(ctx)
     now, said, count = await reports.look(caller, run_id), "", 0

@@ -7,6 +7,7 @@ import mcp_types as types
 from mcp.server.apps import APP_MIME_TYPE, EXTENSION_ID
 from mcp.server.context import HandlerResult
 from mcp.server.extension import Extension
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from handrail.engine.views import OpenRequest, Run
 from handrail.errors import Refused
@@ -18,6 +19,7 @@ from handrail.text import one_line, printable, to_json
 URI = "ui://handrail/run.html"
 CHANNEL = "mcp-app"
 
+_PARTS = ("html", "css", "js")
 _META = {"ui": {"prefersBorder": True, "csp": {"connectDomains": [], "resourceDomains": []}}}
 
 RESOURCE = types.Resource(
@@ -36,7 +38,7 @@ class Views(Extension):
 def is_declared(ctx: Context) -> bool:
     """Whether the client says that it shows views, in this request or as its handshake."""
     client = ctx.session.client_capabilities
-    if ctx.method == "initialize":
+    if ctx.method == "initialize" and ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS:
         client = types.InitializeRequestParams.model_validate(ctx.params or {}).capabilities
     media_types = ((client and client.extensions) or {}).get(EXTENSION_ID, {}).get("mimeTypes")
     return isinstance(media_types, list) and APP_MIME_TYPE in media_types
@@ -48,9 +50,6 @@ def template() -> types.TextResourceContents:
     page, style, script = ((folder / f"view.{kind}").read_text("utf-8") for kind in _PARTS)
     html = page.replace("/* view.css */", style).replace("/* view.js */", script)
     return types.TextResourceContents(uri=URI, text=html, mime_type=APP_MIME_TYPE, _meta=_META)
-
-
-_PARTS = ("html", "css", "js")
 
 
 async def view_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:

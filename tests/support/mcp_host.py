@@ -30,6 +30,7 @@ SCRIPTS = {
     "Charge": [call("charge"), "Charged."],
     "Wire": [call("wire"), "Wired."],
     "Hostile": [call("post", text=HOSTILE, serial=2**53 - 1), HOSTILE],
+    "Dawdle": [*(call("sleep", seconds=n / 10) for n in (2, 3, 4, 5)), "Done."],
     "Fail": [Fail.saying(400, "No.")],
 }
 
