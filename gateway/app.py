@@ -21,6 +21,8 @@ def create_app(client: Client) -> FastAPI:
         docs_url=None,  # These pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
+        # FastAPI's own spans would hold paths and queries: callback handles and sign-in links.
+        telemetry={"tracing": False, "logs": False},
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.gateway = gateway = Gateway(client)

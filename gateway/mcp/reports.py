@@ -99,7 +99,7 @@ def _notes(caller: Caller, now: Update) -> Iterator[str]:
     for proposal in now.run.proposals:
         call = one_line(f"{proposal.tool}({to_json(proposal.arguments)})", 300)
         yield f"Only proposed, not run, as this is a draft: {call}"
-    for run, request in (asking := open_requests(now)):
+    for run, request in open_requests(now):
         if request.kind == "question":
             yield (
                 f"Question {request.id} for the user: {request.summary}\n"
@@ -110,5 +110,7 @@ def _notes(caller: Caller, now: Update) -> Iterator[str]:
                 f"A person must see to this {request.kind.replace('_', ' ')} request: "
                 f"{request.summary}\nGive the user this link: {caller.link_to(run, request)}"
             )
-    if not now.run.ended:
-        yield f"{'Then call' if asking else 'It goes on by itself. Call'} wait_for_run."
+            if not run.ended:
+                yield f"To wait for their decision, give wait_for_run {request.id} as `past`."
+    if not (now.run.ended or now.waiting):
+        yield "It goes on by itself. Call wait_for_run."

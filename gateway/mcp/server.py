@@ -100,9 +100,10 @@ class _Toolbox:
             return reports.result(well_formed(str(error)), is_error=True)
 
     def _offered(self, ctx: Context) -> dict[str, Tool]:
-        """A host without views would show their tools to its model."""
-        shows_views = caller_of(ctx).shows_views
-        return {n: t for n, t in self._tools.items() if shows_views or t.view != "its_own"}
+        caller = caller_of(ctx)
+        caller.access.tenants("read")
+        # A host without views would show their tools to its model.
+        return {n: t for n, t in self._tools.items() if caller.shows_views or t.view != "its_own"}
 
 
 def _checked(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:

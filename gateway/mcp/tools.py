@@ -77,7 +77,7 @@ def _plain_tools(app: App) -> list[Tool]:
             "Wait until a run ends or needs a person, or the time is up. The run goes on anyway.",
             wait_for_run,
             RUN,
-            {"seconds": seconds},
+            {"seconds": seconds, "past": text_field("A request that the user has: wait it out.")},
             read_only=True,
         ),
         Tool(
@@ -126,9 +126,9 @@ async def start_run(ctx: Context, **order: Any) -> HandlerResult:
 
 
 async def wait_for_run(
-    ctx: Context, run: str, seconds: float = USUAL_WAIT_SECONDS
+    ctx: Context, run: str, seconds: float = USUAL_WAIT_SECONDS, past: str = ""
 ) -> HandlerResult:
-    return reports.report(caller_of(ctx), await wait(ctx, run, seconds))
+    return reports.report(caller_of(ctx), await wait(ctx, run, seconds, past))
 
 
 async def show_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
@@ -170,7 +170,7 @@ async def start(ctx: Context, tenant: str | None = None, **order: Any) -> Run:
     return await access.start(tenant=tenant, **order)
 
 
-async def wait(ctx: Context, run_id: str, seconds: float) -> Update:
+async def wait(ctx: Context, run_id: str, seconds: float, past: str = "") -> Update:
     """Each change is a progress notification. The wait ends with the caller's token too."""
     caller = caller_of(ctx)
     now, said, count = await reports.look(caller, run_id), "", 0
@@ -180,6 +180,7 @@ async def wait(ctx: Context, run_id: str, seconds: float) -> Update:
                 if (news := f"step {now.run.steps}: {reports.standing(caller, now)}") != said:
                     said, count = news, count + 1
                     await ctx.session.report_progress(count, message=news)
-                if now.waiting:
+                asking = {request.id for _, request in reports.open_requests(now)}
+                if asking and past not in asking:
                     break
     return now

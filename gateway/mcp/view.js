@@ -162,7 +162,9 @@ function card(request) {
 }
 
 function call({ tool, effect, diff, arguments: given }) {
-  const line = (text) => element({ "+": "ins", "-": "del" }[text[0]] ?? "span", "", text);
+  const line = (text, number) => (number === 0 && text.startsWith("=== ")
+    ? element("b", "", text.slice(4))
+    : element({ "+": "ins", "-": "del" }[text[0]] ?? "span", "", text));
   return element("div", "call",
     element("div", "row", element("h3", "", element("code", "", tool)), effect && element("span", `pill ${effect}`, effect)),
     diff && element("div", "diff", diff.split("\n").map(line)),

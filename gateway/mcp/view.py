@@ -55,7 +55,7 @@ def template() -> types.TextResourceContents:
 async def view_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
     caller = caller_of(ctx)
     now = await reports.look(caller, run)
-    data = reports.facts(caller, now) | {"goal": now.run.goal, "note": note}
+    data: Json = reports.facts(caller, now) | {"goal": now.run.goal, "note": note}
     data["output"] = None if now.run.output is None else reports.output_of(now.run)
     data["proposals"] = [_call(each.tool, each.arguments) for each in now.run.proposals]
     for shown, (asker, request) in zip(data["requests"], reports.open_requests(now), strict=True):

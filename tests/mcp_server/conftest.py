@@ -7,20 +7,20 @@ from support.mcp_host import MODERN, WITH_TASKS, Host, office, script
 from support.shop import Shop
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shop():
     return Shop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def issuer():
     with KeysServer() as running:
         yield running
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 async def served(temporal_server, temporal_root, tmp_path_factory, shop, issuer):
-    """One stack and gateway for a module. Each test makes its own runs."""
+    """One stack and gateway for all. Each test makes its own runs."""
     tenants = ("default", "acme", "globex", "paging")
     settings = {
         "tenants": {name: {"autonomy": "production"} for name in tenants},

@@ -34,6 +34,7 @@ async def test_a_client_without_a_token_is_led_to_the_provider(served, issuer):
     assert "approve" not in metadata["scopes_supported"]
     in_query = await served.http.post("/mcp", params={"access_token": served.token()}, json={})
     assert in_query.status_code == 401
+    assert await status(Host(served.http, served.token(scopes=[]))) == 403
     invalid = await Host(served.http, "nonsense").post("tools/list", {})
     assert 'error="invalid_token"' in invalid.headers["WWW-Authenticate"]
 

@@ -12,6 +12,7 @@ from handrail.gateway.mcp.server import caller_of_http, create_server
 from handrail.gateway.mcp.tools import tools_of
 from support import node
 from support.conformance_tools import conformance_tools
+from support.gateway import serving
 from support.mcp_host import LEGACY, MODERN
 
 pytestmark = [pytest.mark.node, pytest.mark.timeout(600)]
@@ -21,11 +22,11 @@ FOLDER = re.compile(r"server-(.+)-\d{4}-\d\d-\d\dT.+")
 
 
 @pytest.fixture(scope="module")
-async def conformance(served, tmp_path_factory):
+async def extended(served):
+    """Another gateway on the same stack."""
     stack, token = served.stack, served.token(tenants=["default"])
     finished = (await stack.finish(await stack.start("Greet Bo"))).run.id
     tools = [*tools_of(stack.app), *conformance_tools(stack, finished)]
-    served.app.state.mcp.server = create_server(tools, caller_of_http)
 
     def with_token(app):
         """The suite has no way to send one."""
@@ -36,7 +37,14 @@ async def conformance(served, tmp_path_factory):
 
         return add
 
-    served.app.add_middleware(with_token)
+    async with serving(stack) as gateway:
+        gateway.app.state.mcp.server = create_server(tools, caller_of_http)
+        gateway.app.add_middleware(with_token)
+        yield gateway
+
+
+@pytest.fixture
+async def conformance(extended, tmp_path_factory):
     command = await node.command("@modelcontextprotocol/conformance", "conformance")
 
     async def run(*options):
@@ -44,7 +52,7 @@ async def conformance(served, tmp_path_factory):
         folder = tmp_path_factory.mktemp("conformance")
         with (folder / "log").open("wb") as log:
             suite = await asyncio.create_subprocess_exec(
-                *(*command, "server", "--url", f"{served.url}/mcp", "-o", folder, *options),
+                *(*command, "server", "--url", f"{extended.url}/mcp", "-o", folder, *options),
                 stdout=log,
                 stderr=log,
             )

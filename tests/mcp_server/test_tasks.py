@@ -6,7 +6,7 @@ from handrail import Client
 from handrail.workers.reconciler import Reconciler
 from support.gateway import serving
 from support.mcp_host import TASKS, RpcError, text
-from support.shop import eventually, handle, told
+from support.shop import eventually, handle
 
 
 async def test_a_task_is_started_followed_and_cancelled_on_any_replica_with_no_worker(
@@ -153,8 +153,23 @@ async def test_a_task_ends_as_its_run_first_did(served, connect):
     await stack.client.resume(cancelled)
     await stack.request(cancelled)
     await host.rpc("tasks/cancel", taskId=cancelled)
-    await stack.finish(cancelled, answers=["Red"])
-    assert "Red" in told(stack)[-1]
+    assert (await stack.finish(cancelled, answers=["Red"])).decisions[-1].value == "Red"
     assert await host.get(cancelled) == final
     shown = await host.call("show_run", run=cancelled)
     assert shown["structuredContent"]["status"] == "succeeded"
+
+    await stack.client.prune(await stack.client.plan_pruning(run=failing, erase=True))
+    erased = await host.until(failing, "completed")
+    assert erased["result"]["isError"]
+    assert "No." not in str(erased)
+
+
+async def test_a_tools_progress_is_the_status_message(connect):
+    host = connect()
+    task = await host.start("Scan")
+
+    async def reported():
+        return "3 of 9 shelves" in (await host.get(task))["statusMessage"]
+
+    await eventually(reported)
+    await host.rpc("tasks/cancel", taskId=task)

@@ -1,9 +1,12 @@
 """Clients without Tasks, of both generations."""
 
+import asyncio
 import json
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -65,7 +68,7 @@ async def test_the_official_client_takes_a_run_from_its_start_to_its_receipt(ser
             await client.read_resource("handrail://runs")
 
 
-async def test_an_agents_tool_waits_for_its_answer_or_for_a_person(connect):
+async def test_an_agents_tool_waits_for_its_answer_or_for_a_person(served, connect):
     host = connect({})
     assert text(await host.call("agent.show_run", goal="Greet Bo")) == "Hello, Bo!"
     draft = await host.call("desk", goal="Refund", autonomy="draft")
@@ -75,7 +78,19 @@ async def test_an_agents_tool_waits_for_its_answer_or_for_a_person(connect):
     run, (request,) = gated["structuredContent"]["id"], gated["structuredContent"]["requests"]
     assert (gated["isError"], request["kind"], request["agent"]) == (False, "approval", "helper")
     assert f"Give the user this link: {request['url']}" in text(gated)
-    await host.call("cancel_run", run=run, reason="No need")
+    heard = asyncio.Event()
+    async with official_client(served, "auto") as client:
+
+        async def hear(*_):
+            heard.set()
+
+        past = {"run": run, "past": request["id"]}
+        waiting = asyncio.create_task(
+            client.call_tool("wait_for_run", past, progress_callback=hear)
+        )
+        await heard.wait()
+        await served.stack.client.approve(request["run"], request["id"])
+        assert (await waiting).structured_content["output"] == "Delegated."
 
     failed = await host.call("desk", goal="Fail")
     assert failed["isError"]
@@ -84,11 +99,19 @@ async def test_an_agents_tool_waits_for_its_answer_or_for_a_person(connect):
     assert found["structuredContent"]["summary"] in text(found)
 
 
-async def test_a_wait_is_bounded_and_leaves_the_run_going(served, connect):
+async def test_a_wait_ends_with_its_time_or_token_and_the_run_goes_on(served, connect, monkeypatch):
     host = connect({}, LEGACY)
     run = (await host.call("start_run", agent="desk", goal="Sleep 600"))["structuredContent"]["id"]
     for seconds in (0, 0.1):
         assert "It goes on" in text(await host.call("wait_for_run", run=run, seconds=seconds))
+    verify = served.gateway.verifier.verify
+
+    async def about_to_expire(*args, **kwargs):
+        return replace(await verify(*args, **kwargs), expires_at=time.time() + 0.1)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(served.gateway.verifier, "verify", about_to_expire)
+        assert "It goes on" in text(await host.call("wait_for_run", run=run, seconds=300))
     await host.call("cancel_run", run=run, reason="No need")
     ended = await host.call("wait_for_run", run=run)
     assert ended["structuredContent"]["status_text"] == "cancelled by ana: No need"

@@ -12,7 +12,7 @@ from playwright.async_api import async_playwright, expect
 from handrail.text import printable
 from support import node
 from support.mcp_host import HOSTILE
-from support.shop import eventually, told
+from support.shop import eventually
 
 pytestmark = [pytest.mark.browser, pytest.mark.node, pytest.mark.timeout(600)]
 
@@ -62,6 +62,7 @@ async def show(page, token, name, theme="light", **given):
 
 
 async def test_an_approver_sees_the_diff_and_approves_it(page, served, shop, tmp_path):
+    shop.done.clear()
     run, view = await show(page, served.token(), "start_run", agent="desk", goal="Refund order 7")
     await expect(view.locator("del")).to_have_text("-balance: 1000")
     await expect(view.locator("ins")).to_have_text("+balance: 500")
@@ -96,7 +97,8 @@ async def test_hostile_text_stays_text_and_only_an_approver_gets_buttons(page, s
     await view.get_by_role("button", name="Reject").click()
     await expect(view.get_by_text(printable(HOSTILE), exact=True)).to_be_visible()
     await expect(view.get_by_text("Succeeded")).to_be_visible()
-    assert "Not like that" in told(served.stack)[-1]
+    (decision,) = (await served.stack.finish(run["id"])).decisions
+    assert (decision.verdict, decision.reason) == ("reject", "Not like that")
 
     _, view = await show(page, served.token(), "show_run", run="<b>none</b>")
     await expect(view.get_by_text("There is no run '<b>none</b>'")).to_be_visible()

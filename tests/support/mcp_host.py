@@ -1,5 +1,6 @@
 """The host's side of MCP, on the wire, and the app that the tests of the server serve."""
 
+import asyncio
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ SCRIPTS = {
     "Split": [[call("helper", goal="Confirm one"), call("helper", goal="Confirm two")], "Both."],
     "Delegate": [call("helper", goal="Refund it"), "Delegated."],
     "Charge": [call("charge"), "Charged."],
+    "Scan": [call("scan")],
     "Wire": [call("wire"), "Wired."],
     "Hostile": [call("post", text=HOSTILE, serial=2**53 - 1), HOSTILE],
     "Dawdle": [*(call("sleep", seconds=n / 10) for n in (2, 3, 4, 5)), "Done."],
@@ -51,9 +53,16 @@ def post(text: str, serial: int) -> str:
 
 
 @tool(effect="write")
-def charge(ctx: Context) -> str:
+def charge() -> str:
     """Charge a card."""
     raise ConnectionResetError("reset by peer")
+
+
+@tool(effect="read")
+async def scan(ctx: Context) -> None:
+    """Count the stock, until the run is cancelled."""
+    ctx.progress("3 of 9 shelves")
+    await asyncio.Event().wait()
 
 
 @tool(approval=Approval(quorum=2))
@@ -64,7 +73,7 @@ def wire() -> str:
 
 def office(shop: Shop) -> App:
     helper = shop.agent(name="helper")
-    tools = (*shop.tools, post, charge, wire, waiting.sleep(), helper)
+    tools = (*shop.tools, post, charge, scan, wire, waiting.sleep(), helper)
     return App(
         agent(*tools, description="Handles returns."),
         shop.agent(name="thrifty", budget=Budget(steps=1, on_limit="ask")),
