@@ -16,7 +16,8 @@ from handrail.connection import uses_embedded_stack
 from handrail.engine.views import Run
 from handrail.results import Update
 from handrail.stuck import workers_polling
-from handrail.text import printable
+from handrail.telemetry import logs
+from handrail.telemetry.logs import LogFormat as LogFormat
 from handrail.workers.embedded import temporary_stack
 
 
@@ -47,20 +48,13 @@ def _logging_to_file(client: Client) -> Iterator[None]:
         return
     handler = logging.FileHandler(client.config.state_dir / "worker.log", "a", "utf-8", delay=True)
     handler.setFormatter(LogFormat())
+    logging.root.setLevel(logs.level() or logging.root.level)
     logging.root.addHandler(handler)
     try:
         yield
     finally:
         logging.root.removeHandler(handler)
         handler.close()
-
-
-class LogFormat(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
 
 
 async def launch(

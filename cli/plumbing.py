@@ -113,10 +113,13 @@ def with_client(
     """`execute`, with a client of the project or gateway. `store_only` spares loading Temporal."""
 
     async def main() -> int | None:
+        from handrail.telemetry.context import continuing_environment
+
         async with client_for(by) as client:
             if not store_only and not is_remote(client):
                 silence_temporal()
-            return await work(client)
+            with continuing_environment():
+                return await work(client)
 
     execute(main, as_json=as_json)
 

@@ -9,7 +9,6 @@ from urllib.parse import urlencode
 from rich.text import Text
 
 from handrail import search_attributes
-from handrail.cli.attending import LogFormat
 from handrail.cli.layout import say
 from handrail.cli.plumbing import line, note, out, silence_temporal
 from handrail.client import Client
@@ -20,7 +19,13 @@ from handrail.engine.terms import MAIN_QUEUE
 from handrail.errors import ConfigError
 from handrail.loading import load_app
 from handrail.pinning import check_tenants
+from handrail.telemetry import logs
+from handrail.telemetry.exporting import exporting
+from handrail.vault import Vault
 from handrail.workers.embedded import lasting_stack
+
+_log = logging.getLogger("handrail.process")
+_log.setLevel(logging.INFO)
 
 
 async def serve_stack(*, with_worker: bool) -> None:
@@ -36,7 +41,8 @@ async def serve_stack(*, with_worker: bool) -> None:
     if app:
         check_tenants(config, app)
     async with _until_stopped() as held:
-        server = await held.enter_async_context(lasting_stack(config, app, report=note))
+        await held.enter_async_context(exporting(config, Vault(config)))
+        server = await held.enter_async_context(lasting_stack(config, app, report=_tell))
         client = await held.enter_async_context(Client(config, app=app))
         gateway = await held.enter_async_context(findable_gateway(client, give_way=True))
         _ready(
@@ -77,6 +83,7 @@ async def serve_gateway(host: str | None, port: int | None) -> None:
     check_tenants(config, app := load_app(config))
     access_log.setLevel(logging.INFO)
     async with _until_stopped("Stopping. Open runs go on.") as held:
+        await held.enter_async_context(exporting(config, Vault(config)))
         client = await held.enter_async_context(Client(config, app=app))
         serving = await held.enter_async_context(findable_gateway(client, host=host, port=port))
         ways = [config.gateway.issuer, config.gateway.builtin_tokens and "`handrail token`"]
@@ -102,14 +109,26 @@ async def _until_stopped(
     """A signal is how these commands are meant to end, so it is no failure."""
     silence_temporal()
     handler = logging.StreamHandler()
-    handler.setFormatter(LogFormat())
-    logging.basicConfig(handlers=[handler])
+    handler.setFormatter(logs.LogFormat())
+    if logs.is_json():  # The app may have set logging up for itself, as it was imported.
+        logging.basicConfig(handlers=[handler], level=logs.level(), force=True)
+        logging.captureWarnings(True)
+    else:
+        logging.basicConfig(handlers=[handler], level=logs.level())
     async with AsyncExitStack() as held:
         try:
             yield held
         except asyncio.CancelledError:
-            note(farewell)
-    note("Stopped.")
+            _tell(farewell)
+    _tell("Stopped.")
+
+
+def _tell(text: str) -> None:
+    """Where stderr is JSON, every line of it is."""
+    if logs.is_json():
+        _log.info("%s", text)
+    else:
+        note(text)
 
 
 def _ready(headline: str, **facts: str) -> None:

@@ -6,10 +6,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from starlette.types import Receive, Scope, Send
 
 from handrail.errors import Unauthenticated
 from handrail.gateway.access import Access, Gateway
 from handrail.gateway.problems import DOCUMENTED
+from handrail.telemetry.serving import serving
 from handrail.text import from_json
 
 _BEARER = HTTPBearer(bearerFormat="JWT", auto_error=False)
@@ -24,6 +26,10 @@ class _StrictRequest(Request):
 
 
 class OpenRoute(APIRoute):
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with serving(scope, self.path, send) as watched:
+            await super().handle(scope, receive, watched)
+
     async def admit(self, request: Request) -> None:
         request.app.state.limiter.charge_address(request.scope)
 

@@ -13,6 +13,7 @@ from handrail.engine.views import Run, Status, moment, view
 from handrail.evidence.writes import Write, writes_of
 from handrail.store import ledger
 from handrail.store.runs import with_unknown_outcomes
+from handrail.telemetry.context import RunTrace
 
 if TYPE_CHECKING:
     from handrail.records import Record
@@ -114,6 +115,8 @@ class Receipt(Value):
     complete: bool
     gaps: list[str]
     erased: bool
+    trace_id: str | None = None
+    """Of the run's OpenTelemetry trace. None once erased."""
 
 
 def receipt_schema() -> dict[str, Any]:
@@ -154,6 +157,7 @@ def receipt_of(record: "Record") -> Receipt:
         ],
         children=_children(record),
         erased=False,
+        trace_id=RunTrace.of(state.id, state.start.trace).trace_id,
         agent_version=state.start.agent.version,
         acting_tenant=state.start.acting_tenant,
         calls=[_call(state, call, record.blobs) for call in log.calls.values()],

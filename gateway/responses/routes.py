@@ -15,6 +15,7 @@ from handrail.gateway.responses.inputs import Create, Metadata
 from handrail.gateway.responses.stretch import Stretch, missing, position
 from handrail.gateway.rest.bodies import IdempotencyKey
 from handrail.gateway.routing import OpenAICaller, guarded_router
+from handrail.telemetry.serving import end_early, is_about
 
 router = guarded_router("OpenAI Responses")
 
@@ -45,6 +46,7 @@ async def create_response(
     if body.stream:
         return _stream(caller, stretch, after=-1)
     if not body.background:
+        end_early()
         await _wait(caller, stretch, _FOREGROUND_SECONDS)
     return JSONResponse(stretch.snapshot())
 
@@ -101,6 +103,7 @@ async def _find(caller: Access, response_id: str) -> Stretch:
 
 
 async def _read(caller: Access, stretch: Stretch) -> Stretch:
+    is_about(stretch.run.id)
     stretch.take((await anext(caller.client.watch(stretch.run.id))).events)
     return stretch
 

@@ -15,6 +15,7 @@ from handrail.gateway.routing import Caller, guarded_router
 from handrail.receipts import Receipt
 from handrail.results import Stuck, Update
 from handrail.store.runs import cursor_after
+from handrail.telemetry.serving import is_about
 
 router = guarded_router("Look")
 
@@ -23,6 +24,7 @@ _LAST_SEQ = 2**31 - 1
 
 def point_to(run: Run, response: Response) -> None:
     """202: the work goes on, and this is where and when to look."""
+    is_about(run.id)
     response.status_code = 202
     response.headers["Location"] = f"/v1/runs/{run.id}"
     response.headers["Retry-After"] = str(math.ceil((run.poll_after_ms or 0) / 1000))

@@ -98,6 +98,8 @@ def _facts(receipt: Receipt) -> Iterator[tuple[str, str]]:
         yield "Origin", f"{run.origin.kind} of {run.origin.source}"
     if receipt.lost_workers:
         yield "Lost workers", str(receipt.lost_workers)
+    if receipt.trace_id:
+        yield "Trace", receipt.trace_id
     state = "complete" if receipt.complete else "with gaps"
     yield "Record", f"{state}, {len(receipt.events):,} events, head {receipt.head[:16]}"
 

@@ -22,16 +22,12 @@ _LEVELS = ("debug", "info", "warning", "error")
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
-def formatter() -> logging.Formatter:
-    return JsonFormat() if is_json() else TextFormat()
-
-
 def is_json() -> bool:
     return _chosen(FORMAT, ("text", "json")) == "json"
 
 
-def level() -> str:
-    return (_chosen(LEVEL, _LEVELS) or "warning").upper()
+def level() -> str | None:
+    return _chosen(LEVEL, _LEVELS).upper() or None
 
 
 def _chosen(variable: str, options: tuple[str, ...]) -> str:
@@ -41,18 +37,17 @@ def _chosen(variable: str, options: tuple[str, ...]) -> str:
     return value
 
 
-class TextFormat(logging.Formatter):
-    def __init__(self) -> None:
+class LogFormat(logging.Formatter):
+    """It must format in the thread that logs, as only that knows the run."""
+
+    def __init__(self, *, as_json: bool | None = None) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
+        self._as_json = is_json() if as_json is None else as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(scrub(super().format(record)))
+        return self._json(record) if self._as_json else printable(scrub(super().format(record)))
 
-
-class JsonFormat(logging.Formatter):
-    """One object to a line. It must format in the thread that logs, which knows the run."""
-
-    def format(self, record: logging.LogRecord) -> str:
+    def _json(self, record: logging.LogRecord) -> str:
         fields = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
