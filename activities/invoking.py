@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -35,10 +36,15 @@ class Returned:
     def declined(self) -> bool:
         return isinstance(self.error, NotPerformed)
 
+    @cached_property
+    def _value_text(self) -> str:
+        """Made once, as reading a generator uses it up."""
+        return as_text(self.value)
+
     def text(self, vault: Vault) -> str:
         """Scrubbed before it is cut, as half of a secret could no longer be found."""
         if self.error is None:
-            return clip(vault.scrub(as_text(self.value)), limits.TOOL_OUTPUT_BYTES)
+            return clip(vault.scrub(self._value_text), limits.TOOL_OUTPUT_BYTES)
         message, kind = _safely(str, self.error), type(self.error).__name__
         text = message if self.declined and message else f"{kind}: {message}".removesuffix(": ")
         return clip(vault.scrub(text), limits.ERROR_BYTES)

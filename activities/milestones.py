@@ -4,6 +4,7 @@ An activity reports the events that it was handed and those that it added, as it
 attempt that is lost reports nothing, and its retry has them all, so each is reported once.
 """
 
+import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ from handrail.store import journal
 from handrail.telemetry import instruments, names, placing, privacy
 from handrail.telemetry.context import RunTrace
 from handrail.text import to_json
+
+_event_log = logging.getLogger("handrail.events")
 
 _FOLLOWED_RUNS = 200
 _NEVER_RAN = ("duplicate", "proposed", "invalid", "refused", "rejected", "expired", "skipped")
@@ -160,7 +163,10 @@ _followers: OrderedDict[str, _Follower] = OrderedDict()
 
 
 async def report(session: Session, handoff: Handoff) -> None:
-    if not tracing.is_measuring() or not (entries := [*handoff.entries, *session.added]):
+    entries = [*handoff.entries, *session.added]
+    for entry in entries if _event_log.isEnabledFor(logging.INFO) else ():
+        _event_log.info("%s", entry.kind)
+    if not entries or not tracing.is_measuring():
         return
     try:
         _count(session.state.start, entries)

@@ -172,6 +172,7 @@ class ToolSpan:
         if _wants_content(self._span):
             arguments = json.dumps(call.arguments, ensure_ascii=False)
             self._span.set_attribute(names.ARGUMENTS, privacy.content(arguments))
+        self._is_result = not self._hook and session.state.terms(call).kind == "code"
         self._vault = session.services.vault
         self._began = time.monotonic()
 
@@ -185,7 +186,7 @@ class ToolSpan:
             self._span.set_attribute(names.OUTCOME, "suspended")
         elif error is not None:
             self._labels |= _fail(self._span, type(error).__name__, text)
-        elif _wants_content(self._span):
+        elif self._is_result and _wants_content(self._span):
             self._span.set_attribute(names.RESULT, privacy.content(text()))
         if not self._hook:
             seconds, within = time.monotonic() - self._began, trace.set_span_in_context(self._span)

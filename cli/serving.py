@@ -41,7 +41,8 @@ async def serve_stack(*, with_worker: bool) -> None:
     if app:
         check_tenants(config, app)
     async with _until_stopped() as held:
-        await held.enter_async_context(exporting(config, Vault(config)))
+        if not app:  # A worker does this for its process.
+            await held.enter_async_context(exporting(config, Vault(config)))
         server = await held.enter_async_context(lasting_stack(config, app, report=_tell))
         client = await held.enter_async_context(Client(config, app=app))
         gateway = await held.enter_async_context(findable_gateway(client, give_way=True))

@@ -1,8 +1,11 @@
 """Turns export on, as the standard `OTEL_*` variables say, for as long as a process serves."""
 
 import asyncio
+import logging
 import os
-from collections.abc import AsyncIterator
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -19,6 +22,9 @@ from handrail.vault import Vault
 
 Signal = Literal["traces", "metrics"]
 
+_log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 5
 _PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
@@ -64,12 +70,24 @@ async def exporting(
 
 
 def _flush() -> None:
-    for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
-        if flush := getattr(provider, "force_flush", None):
-            try:
-                flush()
-            except Exception as error:
-                gauges.log.warning("Some telemetry was not exported: %s", error)
+    """Exporters try again for a long while, and a collector that is down must not delay an exit."""
+    providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
+    flushes = filter(None, (getattr(provider, "force_flush", None) for provider in providers))
+    threads = [threading.Thread(target=_try, args=[flush], daemon=True) for flush in flushes]
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    if any(thread.is_alive() for thread in threads):
+        _log.warning("The last telemetry was not exported within %d s.", _FLUSH_SECONDS)
+
+
+def _try(flush: Callable[[], object]) -> None:
+    try:
+        flush()
+    except Exception as error:
+        _log.warning("The last telemetry was not exported: %s", error)
 
 
 def exporters_of(signal: Signal) -> list[Exporter]:

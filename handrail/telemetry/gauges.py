@@ -21,7 +21,7 @@ from handrail.errors import HandrailError
 from handrail.store import Store, ledger, runs, tables
 from handrail.telemetry import names
 
-log = logging.getLogger("handrail.telemetry")
+_log = logging.getLogger(__name__)
 
 Readings = dict[tuple[str, ...], float]
 """By tenant and any further label. A series that would be absent reads 0, for alerts' sake."""
@@ -63,7 +63,7 @@ def _observe(reader: Reader, labels: list[str], options: CallbackOptions) -> lis
                 limited = asyncio.wait_for(reading, options.timeout_millis / 1000)
                 readings = thread.submit(asyncio.run, limited).result()
         except (HandrailError, TimeoutError) as error:
-            log.warning("A gauge could not be read: %s", str(error) or "the store is slow")
+            _log.warning("A gauge could not be read: %s", str(error) or "the store is slow")
             continue
         queue = {names.TASK_QUEUE: config.task_queue}
         for key, value in readings.items():

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import entry_points, version
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from handrail.errors import ConfigError
+from handrail.errors import ConfigError, choices
 from handrail.telemetry.privacy import scrub
 from handrail.text import one_line
 
@@ -24,13 +25,14 @@ _BATCH_MILLIS = 200  # The SDK waits five seconds, and a worker that is killed l
 
 
 def install(traces: Sequence["Exporter"], meters: Sequence["Exporter"]) -> None:
-    """The providers shut themselves down when the process exits."""
+    """No exit hooks, which wait long for a dead collector. `exporting` flushes them."""
     try:
         span_exporters = [_load("traces", each) for each in traces]
         metric_exporters = [_load("metrics", each) for each in meters]
         resource = _resource()
         if span_exporters:
-            provider = TracerProvider(resource=resource)
+            _check_sampler()
+            provider = TracerProvider(resource=resource, shutdown_on_exit=False)
             delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _BATCH_MILLIS
             for exporter in span_exporters:
                 provider.add_span_processor(_Scrubbing(exporter, schedule_delay_millis=delay))
@@ -40,7 +42,9 @@ def install(traces: Sequence["Exporter"], meters: Sequence["Exporter"]) -> None:
                 each if isinstance(each, MetricReader) else PeriodicExportingMetricReader(each)
                 for each in metric_exporters
             ]
-            metrics.set_meter_provider(MeterProvider(readers, resource=resource))
+            metrics.set_meter_provider(
+                MeterProvider(readers, resource=resource, shutdown_on_exit=False)
+            )
     except (ValueError, OSError) as error:
         raise ConfigError(f"An OTEL_* variable is wrong: {one_line(str(error), 300)}") from None
 
@@ -58,6 +62,19 @@ def _load(signal: str, exporter: "Exporter") -> Any:
         f"{exporter.variable} names {one_line(exporter.name, 60)!r}, which is not installed. "
         f"Use {', '.join(sorted({'otlp', 'none', *installed.names}))}, or install its package."
     )
+
+
+def _check_sampler() -> None:
+    """The SDK would go on without it, and export every trace."""
+    name = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower()
+    if name and name not in (known := entry_points(group="opentelemetry_traces_sampler").names):
+        raise ConfigError(f"OTEL_TRACES_SAMPLER is {one_line(name, 60)!r}. {choices(name, known)}")
+    if name.endswith("traceidratio"):
+        ratio = os.environ.get("OTEL_TRACES_SAMPLER_ARG", "").strip() or "1"
+        with suppress(ValueError):
+            if 0 <= float(ratio) <= 1:
+                return
+        raise ConfigError(f"OTEL_TRACES_SAMPLER_ARG is {one_line(ratio, 60)!r}. Give 0 to 1.")
 
 
 def _resource() -> Resource:
