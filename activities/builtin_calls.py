@@ -86,7 +86,7 @@ async def _poll(session: Session, call: PendingCall) -> None:
     just_begun = call.wait is None
     until = _waiting(session, call, f"polling with {call.tool}", time.time() + pace.at_most)
     if just_begun:
-        return session.wait_until(None)  # The first look comes once the wait is on record.
+        return session.wait_until(time.time())  # The first look comes once the wait is on record.
     ctx = context_for(session, call)
     looked = await session.unless_cancelled(invoke(tool, tool.handler, ctx, call.arguments))
     ready = looked.error is None and looked.value.done

@@ -6,17 +6,18 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
+from sqlalchemy import Connection
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from handrail.activities import children, milestones, tracing
+from handrail.activities import children, endings, milestones, tracing
 from handrail.activities.services import Services, log
 from handrail.activities.session import Memories, Session
 from handrail.activities.stepping import proceed
 from handrail.engine import events as ev
 from handrail.engine import protocol
 from handrail.engine.chain import BrokenChain
-from handrail.engine.protocol import Handoff, Launch, Order, Progress
+from handrail.engine.protocol import Handoff, Interruption, Launch, Order, Progress, Rest
 from handrail.errors import ConfigError, HandrailError, NotFound
 from handrail.evidence.signing import decision_keys
 from handrail.pinning import pin
@@ -33,7 +34,7 @@ class Activities:
         self._memories = Memories()
 
     def all(self) -> list[Callable[..., Any]]:
-        return [self.advance, self.write, self.flag_cancel, self.enrol]
+        return [self.advance, self.write, self.commit, self.interrupt, self.enrol]
 
     @activity.defn(name=protocol.ADVANCE)
     async def advance(self, handoff: Handoff) -> Progress:
@@ -43,10 +44,22 @@ class Activities:
     async def write(self, handoff: Handoff) -> Progress:
         return await self._proceed(handoff, writing=True)
 
-    @activity.defn(name=protocol.FLAG_CANCEL)
-    async def flag_cancel(self, cancel: ev.CancelRequested) -> None:
+    @activity.defn(name=protocol.COMMIT)
+    async def commit(self, rest: Rest) -> bool:
         async with self._guarded():
-            await self._services.store.write(journal.flag_cancel, _run_id(), cancel)
+            return await endings.commit(self._services, str(activity.info().workflow_run_id), rest)
+
+    @activity.defn(name=protocol.INTERRUPT)
+    async def interrupt(self, news: Interruption) -> None:
+        run_id = _run_id()
+
+        def flag(db: Connection) -> None:
+            journal.flag_signal(db, run_id, news.seq)
+            if news.cancel:
+                journal.flag_cancel(db, run_id, news.cancel)
+
+        async with self._guarded():
+            await self._services.store.write(flag)
 
     @activity.defn(name=protocol.ENROL)
     async def enrol(self, order: Order) -> Launch | None:
@@ -75,7 +88,7 @@ class Activities:
             known = self._memories.take(handoff.head)
             session = await Session.open(self._services, writer, handoff, known)
             tracing.enter(session)
-            async with _alongside(session.keep_watch()):
+            async with _alongside(session.keep_watch()), _alongside(session.pass_on_live()):
                 after = await proceed(session, writing=writing)
             await session.stage()
             child = await children.launch_for(session)

@@ -23,10 +23,11 @@ from handrail.engine.state import PendingCall, State
 from handrail.engine.views import view
 from handrail.errors import Unavailable
 from handrail.store import blobs, commits, journal
+from handrail.store.lookout import Glance
 
 T = TypeVar("T")
 
-_LOOK_SECONDS = 0.25
+_LIVE_SECONDS = 0.25
 _LIVE_CHARS = 4000
 _REMEMBERED_RUNS = 200
 
@@ -76,6 +77,9 @@ class Session:
         self.wait: Wait | None = None
         self.was_reset = False
         self.cancel_flag: ev.CancelRequested | None = None
+        self.signalled = False
+        """A signal is waiting to be judged, which happens between activities."""
+        self._handed_at = memory.head.seq
         self._cancelled = asyncio.Event()
         self._unstaged: list[Link] = []
         self._chores: list[Callable[[Connection], object]] = []
@@ -93,16 +97,16 @@ class Session:
                 memory.take(link, link.entry.event())
         run = view(memory.state)
 
-        def take_over(db: Connection) -> tuple[journal.Opened, ev.CancelRequested | None]:
+        def take_over(db: Connection) -> tuple[journal.Opened, journal.Flags]:
             opened = journal.take_over(db, writer, handoff.head, handed)
             # A reset puts old requests back for a moment, until it is itself on record.
             if not opened.was_reset or memory.state.branch == writer.execution or run.ended:
                 commits.publish(db, services.config, run)
             return opened, journal.check(db, writer)
 
-        opened, flag = await services.store.write(take_over)
+        opened, flags = await services.store.write(take_over)
         session = cls(services, writer, memory)
-        session._note_flag(flag)
+        session._note(flags)
         for link in opened.staged:
             session._take(link, link.entry.event())
         session.was_reset = opened.was_reset and memory.state.branch != writer.execution
@@ -136,36 +140,37 @@ class Session:
 
     async def transact(self, work: Callable[[Connection], T], *, despite_cancel: bool = True) -> T:
         """Stage what is recorded, and do `work` in the same transaction, if still the writer."""
-        links, self._unstaged = self._unstaged, []
-        chores, self._chores = self._chores, []
-
-        def staged(db: Connection) -> tuple[ev.CancelRequested | None, list[T]]:
-            flag = journal.check(db, self.writer)
-            journal.stage(db, self.state.id, links)
-            for chore in chores:
-                chore(db)
-            return flag, [work(db)] if despite_cancel or not flag else []
-
-        flag, results = await self.services.store.write(staged)
-        self._note_flag(flag)
-        if not results:
-            raise Interrupted
-        return results[0]
+        return await self._transact(work, despite_cancel, None)
 
     async def record_unless(
         self, event: ev.Event, obstacle: Callable[[Connection], T | None]
     ) -> T | None:
         """Store `event` now, unless `obstacle` returns one or the run is cancelled."""
         link = self._link(event)
-
-        def attempt(db: Connection) -> T | None:
-            if (found := obstacle(db)) is None:
-                journal.stage(db, self.state.id, [link])
-            return found
-
-        if (found := await self.transact(attempt, despite_cancel=False)) is None:
+        if (found := await self._transact(obstacle, False, link)) is None:
             self._take(link, event)
         return found
+
+    async def _transact(
+        self, work: Callable[[Connection], T], despite_cancel: bool, if_none: Link | None
+    ) -> T:
+        links, self._unstaged = self._unstaged, []
+        chores, self._chores = self._chores, []
+
+        def staged(db: Connection) -> tuple[journal.Flags, list[T]]:
+            flags = journal.check(db, self.writer)
+            for chore in chores:
+                chore(db)
+            results = [work(db)] if despite_cancel or not flags.cancel else []
+            last = [if_none] if if_none and results and results[0] is None else []
+            journal.stage(db, self.state.id, links + last)
+            return flags, results
+
+        flags, results = await self.services.store.write(staged)
+        self._note(flags)
+        if not results:
+            raise Interrupted
+        return results[0]
 
     async def text_of(self, content: ev.Content, run_id: str | None = None) -> str:
         if content.blob is None:
@@ -192,20 +197,32 @@ class Session:
         self._live = text
 
     async def keep_watch(self) -> None:
-        """While a step takes its time: pass on what it shows, and look out for a cancel."""
+        """Look out for signals while a step takes its time."""
+
+        def has_news(glance: Glance) -> bool:
+            signalled = glance.signalled_at == self._handed_at
+            return bool(glance.cancel) or (signalled and not self.signalled)
+
+        lookout = self.services.store.lookout
+        while not self.cancel_flag:
+            with suppress(Unavailable):
+                if glance := await lookout.until(self.state.id, has_news, hurry=False):
+                    self._note(journal.Flags.of(glance))
+
+    async def pass_on_live(self) -> None:
         store, shown = self.services.store, ""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            with suppress(Unavailable, journal.Superseded):
-                self._note_flag(await store.read(journal.check, self.writer))
-                if self._live != shown:
-                    shown = self._live
-                    text = self.services.vault.scrub_unfinished(shown[-2 * _LIVE_CHARS :])
+            await asyncio.sleep(_LIVE_SECONDS)
+            if self._live != shown:
+                shown = self._live
+                text = self.services.vault.scrub_unfinished(shown[-2 * _LIVE_CHARS :])
+                with suppress(Unavailable):
                     await store.write(journal.set_live, self.writer, text[-_LIVE_CHARS:])
 
-    def _note_flag(self, flag: ev.CancelRequested | None) -> None:
-        if flag:
-            self.cancel_flag = flag
+    def _note(self, flags: journal.Flags) -> None:
+        self.signalled |= flags.signalled_at == self._handed_at
+        if flags.cancel:
+            self.cancel_flag = flags.cancel
             self._cancelled.set()
 
     def _link(self, event: ev.Event) -> Link:

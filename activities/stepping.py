@@ -12,6 +12,7 @@ from handrail.activities import (
     builtin_calls,
     change_sets,
     children,
+    endings,
     ledger_rows,
     reads,
     recharging,
@@ -24,12 +25,12 @@ from handrail.engine import events as ev
 from handrail.engine import policy, protocol
 from handrail.engine.protocol import Next
 from handrail.engine.requests import describe
-from handrail.engine.views import standing
+from handrail.engine.views import view
 from handrail.store import ledger, runs
 
-# Temporal's cost is per activity, so quick steps share one. Signals wait for it to end.
-_SHARE_SECONDS = 1.5
-_SHARE_TURNS = 10
+# Temporal's cost is per activity, so quick steps share one. Watchers see them when it ends.
+_SHARE_SECONDS = 3
+_SHARE_TURNS = 20
 _SHARE_BYTES = 128 * limits.KB
 _LISTED_EFFECTS = 50
 
@@ -88,6 +89,7 @@ class _Share:
     def _is_spent(self) -> bool:
         return (
             self._over
+            or self._session.signalled
             or time.monotonic() - self._began > _SHARE_SECONDS
             or self._session.state.turn - self._first_turn > _SHARE_TURNS
             or activity.is_worker_shutdown()
@@ -154,16 +156,11 @@ async def _carry_out(session: Session, step: policy.Work) -> None:
 
 
 async def _rest(session: Session, step: policy.Wait | policy.Close) -> Next:
-    # The store takes only what history holds, so new events need one more activity to reach it.
-    if session.added:
-        return Next(do="advance", summary=f"record: {standing(session.state)[0].replace('_', ' ')}")
     if isinstance(step, policy.Wait):
         seconds = None if step.until is None else round(max(step.until - time.time(), 0.01), 3)
         return Next(do="wait", seconds=seconds)
-    origin = session.state.start.origin
-    if origin and origin.kind == "child":
-        await session.services.wake(origin.source)
-    await admission.wake_next(session)
+    if not session.added:  # Otherwise the end is not in the store yet.
+        await endings.announce(session.services, view(session.state))
     return Next(do="close")
 
 

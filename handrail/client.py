@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sqlalchemy import Connection
 
-from handrail import limits
+from handrail import limits, watching
 from handrail.config import Config
 from handrail.digests import digest
 from handrail.engine import events as ev
@@ -25,10 +25,10 @@ from handrail.engine.protocol import Order
 from handrail.engine.terms import Autonomy
 from handrail.engine.views import STATUSES, Run, Status
 from handrail.errors import ConfigError, Refused, Unavailable, choices
-from handrail.receipts import Moment, Receipt, receipt_of
+from handrail.receipts import Receipt, receipt_of
 from handrail.results import Replayed, ScheduleInfo, Stuck, Update, Verdict
 from handrail.starting import enrol, ensure_started
-from handrail.store import Store, blobs, journal, runs
+from handrail.store import Store, blobs, runs
 from handrail.text import one_line, storable
 from handrail.units import Duration, parse_duration
 from handrail.vault import Vault
@@ -48,8 +48,6 @@ if TYPE_CHECKING:
     from handrail.workers import doctor
 
 Runs = list[Run]
-
-_WATCH_SECONDS = (0.03, 0.25)
 
 
 class _Link:
@@ -334,25 +332,13 @@ class Client:
 
     async def watch(self, run: str, *, after: int = 0) -> AsyncIterator[Update]:
         """Each change from event `after` on, until the run ends."""
-        run_id, last, pause = (await self.show(run)).id, None, _WATCH_SECONDS[0]
-        while True:
-            update = await self.store.read(_update, run_id, after)
-            pause = min(pause * 1.3, _WATCH_SECONDS[1])
-            if update.events or last != (update.run, update.live, update.waiting):
-                last, pause = (update.run, update.live, update.waiting), _WATCH_SECONDS[0]
-                after = update.events[-1].seq if update.events else after
-                yield update
-            if update.run.ended:
-                return
-            await asyncio.sleep(pause)
+        async for update in watching.watch(self.store, run, after):
+            yield update
 
     async def wait(self, run: str, *, timeout: Duration | None = None) -> Run:
         """The run, once it has ended or it or a child needs a person. Raises `TimeoutError`."""
         async with asyncio.timeout(None if timeout is None else parse_duration(timeout)):
-            async for update in self.watch(run, after=2**31 - 1):
-                if update.waiting:
-                    break
-        return update.run
+            return await watching.wait(self.store, run)
 
     # Decide
 
@@ -526,21 +512,6 @@ class Client:
         from handrail.workers.doctor import diagnose
 
         return await diagnose(self.config, self._given_app)
-
-
-def _update(db: Connection, run_id: str, after: int) -> Update:
-    run = runs.get(db, run_id)
-    return Update(
-        run=run,
-        events=[Moment.of(link) for link in journal.committed(db, run_id, after=after)],
-        live=journal.live(db, run_id),
-        waiting=_waiting(db, run),
-    )
-
-
-def _waiting(db: Connection, run: Run) -> Runs:
-    own = [run] if run.status == "waiting_human" else []
-    return own + [each for child in run.children for each in _waiting(db, runs.get(db, child))]
 
 
 def _user() -> str:

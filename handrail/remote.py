@@ -18,6 +18,7 @@ from handrail.engine.views import Run, Status
 from handrail.errors import ConfigError, Forbidden, HandrailError, NotFound, Unavailable
 from handrail.receipts import Receipt
 from handrail.results import ScheduleInfo, Stuck, Update, Verdict
+from handrail.telemetry.context import trace_headers
 from handrail.text import one_line
 from handrail.units import Duration, parse_duration
 
@@ -308,7 +309,7 @@ class RemoteClient:
         key: str | None = None,
         repeatable: bool = False,
     ) -> Any:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **trace_headers()}
         headers |= {} if key is None else {"Idempotency-Key": key}
         pauses = list(_RETRY_PAUSES) if repeatable or key else []
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any, Literal
 
 from sqlalchemy import Connection
@@ -20,8 +21,8 @@ from handrail.evidence.timeline import who
 from handrail.results import Verdict
 from handrail.starting import ensure_started, start_workflow, stored_position, stored_state
 from handrail.store import Store, journal, ledger, runs
+from handrail.store.lookout import Glance
 
-_POLL_SECONDS = (0.03, 0.25)
 _REOPENED = {"end": None, "cancel": None, "admitted": False}
 
 
@@ -54,13 +55,25 @@ async def send(
     if verb == "cancel" and isinstance(cancel := await as_things_stand(), ev.CancelRequested):
         await store.write(journal.flag_cancel, run.id, cancel)
 
-    deadline, pause = time.monotonic() + patience, _POLL_SECONDS[0]
-    while True:
-        if found := await store.read(journal.verdict, run.id, str(command.command), after):
-            return await _conclude(store, run, found)
-        if time.monotonic() >= deadline:
-            return _queued(await store.read(runs.get, run.id), await as_things_stand())
-        await asyncio.sleep(pause := min(pause * 1.3, _POLL_SECONDS[1]))
+    if found := await _verdict(store, run.id, str(command.command), after, patience):
+        return await _conclude(store, run, found)
+    return _queued(await store.read(runs.get, run.id), await as_things_stand())
+
+
+async def _verdict(
+    store: Store, run_id: str, command: str, after: int, patience: float
+) -> ev.Event | None:
+    def has_moved(glance: Glance) -> bool:
+        return glance.seq != seen
+
+    seen = after
+    with suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            while glance := await store.lookout.until(run_id, has_moved):
+                seen = glance.seq
+                if found := await store.read(journal.verdict, run_id, command, after):
+                    return found
+    return await store.read(journal.verdict, run_id, command, after)
 
 
 async def _signal(temporal: Temporal, run_id: str, verb: str, payload: dict[str, Any]) -> bool:

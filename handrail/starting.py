@@ -30,8 +30,15 @@ def enrol(
         about=one_line(f"{start.agent.name}: {start.goal}", 300),
         entries=(entry,),
         lost_after=config.lost_after,
+        needs_slot=slots_for(config, start) is not None,
     )
     return runs.create(db, view(fold([entry])), launch, key=key, digest=digest)
+
+
+def slots_for(config: Config, start: Started) -> int | None:
+    """How many such runs may be open at once. Children ride on their parent's slot."""
+    tenant = config.tenants.get(start.tenant)
+    return tenant.max_runs if tenant and not start.depth else None
 
 
 def stored_state(db: Connection, run_id: str) -> State:

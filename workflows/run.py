@@ -29,7 +29,7 @@ with workflow.unsafe.imports_passed_through():
     from handrail.engine.chain import Entry
     from handrail.engine.decisions import judge
     from handrail.engine.fold import apply, fold
-    from handrail.engine.protocol import Handoff, Launch, Next, Progress
+    from handrail.engine.protocol import Handoff, Interruption, Launch, Next, Progress, Rest
     from handrail.engine.state import State
     from handrail.engine.terms import MAIN_QUEUE
     from handrail.engine.views import Run, view
@@ -76,6 +76,8 @@ class RunWorkflow:
             launch = await self.call(protocol.ENROL, launch.order, Launch, launch.lost_after, GO_ON)
         self.launch, self.head, self.unsent = launch, launch.head, list(launch.entries)
         self.state = launch.folded()
+        if not launch.state and not launch.needs_slot:
+            self.record(ev.Admitted())
         step = Next(do="advance", summary="start")
         while True:
             self.take_commands()
@@ -120,9 +122,7 @@ class RunWorkflow:
         self.woken = False
         handoff = Handoff(head=self.head, entries=tuple(self.unsent))
         running = self.call(step.do, handoff, Progress, self.launch.lost_after, step)
-        await workflow.wait_condition(lambda: running.done() or bool(self.cancel_in_inbox()))
-        if not running.done():
-            await self.flag_cancel()
+        await self.interrupt_on_signal(running, handoff)
         try:
             progress: Progress = await running
         except ActivityError as error:
@@ -131,6 +131,10 @@ class RunWorkflow:
         fold(progress.entries, self.state)
         if progress.child:
             await self.start_child(progress.child)
+        if progress.entries and progress.next.do in ("wait", "close"):
+            # The store takes only what history holds, so the last activity could not commit these.
+            rest = Rest(head=self.head, run=view(self.state))
+            return progress.next if await self.tell_store(protocol.COMMIT, rest) else GO_ON
         return progress.next
 
     def call(
@@ -154,15 +158,30 @@ class RunWorkflow:
         verdicts = (judge(self.state, *each, now) for each in self.inbox if each[0] == "cancel")
         return next((each for each in verdicts if isinstance(each, ev.CancelRequested)), None)
 
-    async def flag_cancel(self) -> None:
+    async def interrupt_on_signal(self, running: asyncio.Future[Any], handoff: Handoff) -> None:
         """Let the running activity wind down by itself, so that nothing that it did is lost."""
-        with suppress(ActivityError, ApplicationError):
-            await workflow.execute_local_activity(
-                protocol.FLAG_CANCEL,
-                self.cancel_in_inbox(),
-                start_to_close_timeout=timedelta(minutes=1),
-                retry_policy=RetryPolicy(maximum_attempts=3),
+        for news in (lambda: self.inbox, self.cancel_in_inbox):
+            await workflow.wait_condition(lambda: running.done() or bool(news()))  # noqa: B023
+            if running.done():
+                return
+            cancel = self.cancel_in_inbox()
+            await self.tell_store(protocol.INTERRUPT, Interruption(seq=handoff.seq, cancel=cancel))
+            if cancel:
+                return
+
+    async def tell_store(self, name: str, argument: Any) -> bool:
+        """A short cut that may fail: the next activity sees to the same."""
+        try:
+            return bool(
+                await workflow.execute_local_activity(
+                    name,
+                    argument,
+                    start_to_close_timeout=timedelta(minutes=1),
+                    retry_policy=RetryPolicy(maximum_attempts=3),
+                )
             )
+        except (ActivityError, ApplicationError, TimedOut):
+            return False
 
     def unserved(self, step: Next) -> Next:
         if self.state.unserved != step.queue:

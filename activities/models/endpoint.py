@@ -17,6 +17,7 @@ from handrail.activities.models.client import Client
 from handrail.activities.models.loose import Json, parse
 from handrail.activities.models.wire import ModelError
 from handrail.config import ModelSettings
+from handrail.telemetry.context import trace_headers
 from handrail.text import to_json, well_formed
 
 DONE: Json = {}
@@ -86,7 +87,10 @@ class Endpoint:
         # Well inside the call's own time-out, so that a silent host counts as unreachable.
         connect = min(_CONNECT_SECONDS, self.settings.timeout / 2)
         options: openai.RequestOptions = {
-            "headers": {"Authorization": f"Bearer {self.api_key}" if self.api_key else openai.omit},
+            "headers": {
+                "Authorization": f"Bearer {self.api_key}" if self.api_key else openai.omit,
+                **trace_headers(),
+            },
             "params": query,
             "timeout": httpx2.Timeout(None, connect=connect),
         }

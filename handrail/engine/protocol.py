@@ -3,12 +3,15 @@
 from typing import Literal
 
 from handrail.engine.chain import Entry, Head
+from handrail.engine.events import CancelRequested
 from handrail.engine.fold import fold
 from handrail.engine.state import State
 from handrail.engine.terms import MAIN_QUEUE, Autonomy, Value
+from handrail.engine.views import Run
 
 WORKFLOW = "HandrailRun"
-ADVANCE, WRITE, ENROL, FLAG_CANCEL = "advance", "write", "enrol", "flag_cancel"
+ADVANCE, WRITE, ENROL = "advance", "write", "enrol"
+COMMIT, INTERRUPT = "commit", "interrupt"  # local activities
 WAKE = "wake"
 STATUS_QUERY = "status"
 
@@ -40,6 +43,8 @@ class Launch(Value):
     entries: tuple[Entry, ...] = ()
     lost_after: float
     order: Order | None = None
+    needs_slot: bool = True
+    """If not, a new run is admitted as soon as a worker has it."""
 
     def folded(self) -> State:
         return self.state or fold(self.entries)
@@ -50,6 +55,24 @@ class Handoff(Value):
 
     head: Head
     entries: tuple[Entry, ...] = ()
+
+    @property
+    def seq(self) -> int:
+        return self.head.seq + len(self.entries)
+
+
+class Interruption(Value):
+    """A signal is waiting for the activity that was handed the run at `seq`."""
+
+    seq: int
+    cancel: CancelRequested | None
+
+
+class Rest(Value):
+    """A run that waits or has ended, as history now holds it."""
+
+    head: Head
+    run: Run
 
 
 class Next(Value):

@@ -20,6 +20,8 @@ _IDLE_SECONDS = 10
 
 class Backend(ABC):
     WRITERS: ClassVar[int]
+    BATCH: ClassVar[int]
+    """How many writes may share a transaction."""
     READERS: ClassVar[int] = 3
     REMEDY: ClassVar[str]
 
@@ -46,6 +48,7 @@ class Backend(ABC):
 
 class SQLite(Backend):
     WRITERS = 1  # It has one writer at a time, and a queue is fairer than its busy handler.
+    BATCH = 64
     REMEDY = "Check the file, its folder's permissions and the free space."
 
     def __init__(self, file: Path) -> None:
@@ -90,6 +93,7 @@ class SQLite(Backend):
 
 class PostgreSQL(Backend):
     WRITERS = 4
+    BATCH = 1  # Together they would hold each other's locks, and the server groups commits itself.
     REMEDY = "Check that PostgreSQL is up, and the address, password and rights of `store`."
 
     def __init__(self, url: sa.URL) -> None:
@@ -155,4 +159,9 @@ def insert_if_absent(db: sa.Connection, table: sa.Table, rows: list[dict[str, An
 
 @cache
 def _insert_if_absent(dialect: str, table: sa.Table) -> Any:
-    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table).on_conflict_do_nothing()
+    return insert(dialect, table).on_conflict_do_nothing()
+
+
+def insert(dialect: str, table: sa.Table) -> Any:
+    """An insert that can say what to do on a conflict."""
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)

@@ -12,8 +12,10 @@ import sqlalchemy as sa
 from handrail.encryption.keyring import Keyring
 from handrail.errors import ConfigError, Unavailable
 from handrail.store.backends import backend_for
+from handrail.store.batching import Batches
 from handrail.store.columns import give_keyring
 from handrail.store.locks import HELD, hold
+from handrail.store.lookout import Lookout, glances
 from handrail.text import one_line
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ _ALEMBIC = threading.Lock()  # It keeps the connection that it is migrating in a
 
 
 class Store:
+    """Use it on one event loop at a time."""
+
     def __init__(self, url: str, keyring: Keyring | None = None) -> None:
         self.keyring = keyring or Keyring()
         self._backend = backend_for(url)
@@ -36,6 +40,8 @@ class Store:
         self._preparing = threading.Lock()
         self._writers = ThreadPoolExecutor(self._backend.WRITERS, thread_name_prefix="store-write")
         self._readers = ThreadPoolExecutor(self._backend.READERS, thread_name_prefix="store-read")
+        self._batches = Batches(self._commit, lanes=self._backend.WRITERS, most=self._backend.BATCH)
+        self.lookout = Lookout(lambda run_ids: self.read(glances, run_ids))
 
     @classmethod
     def of(cls, config: "Config") -> "Store":
@@ -58,10 +64,8 @@ class Store:
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """`work` may read a row and then set it, once it has called `hold`. It may be run again."""
-        return await self._on(
-            self._writers,
-            lambda: self._transaction(lambda db: work(db, *args, **kwargs), writing=True),
-        )
+        result: T = await self._batches.write(lambda db: work(db, *args, **kwargs))
+        return result
 
     async def wipe_free_space(self) -> str | None:
         """Rewrite the files, which hold old rows. Returns what that could not reach."""
@@ -71,6 +75,9 @@ class Store:
         self._writers.shutdown()
         self._readers.shutdown()
         self._backend.engine.dispose()
+
+    async def _commit(self, work: Callable[[sa.Connection], T]) -> T:
+        return await self._on(self._writers, lambda: self._transaction(work, writing=True))
 
     async def _on(self, threads: ThreadPoolExecutor, job: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(threads, self._guarded, job)

@@ -23,6 +23,10 @@ from handrail.store.tables import events, journals
 _OF_RUN = journals.c.run_id == sa.bindparam("run")
 _SELECT = sa.select(journals).where(_OF_RUN)
 _UPDATE = journals.update().where(_OF_RUN)
+_UPDATE_AS_WRITER = _UPDATE.where(journals.c.fence == sa.bindparam("own_fence"))
+_EVENTS = sa.select(events).where(
+    events.c.run_id == sa.bindparam("run"), events.c.seq > sa.bindparam("after")
+)
 
 
 class Superseded(HandrailError):
@@ -38,6 +42,19 @@ class Writer:
     activity: str
     fence: float
     """When the server scheduled the attempt. Only the latest may write."""
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the workflow, or a client, has to tell a running activity, which no signal reaches."""
+
+    cancel: CancelRequested | None
+    signalled_at: int | None
+
+    @classmethod
+    def of(cls, row: Any) -> "Flags":
+        cancel = CancelRequested.model_validate_json(row.cancel) if row.cancel else None
+        return cls(cancel, row.signalled_at)
 
 
 @dataclass(frozen=True)
@@ -72,6 +89,14 @@ def take_over(db: sa.Connection, writer: Writer, base: Head, links: Sequence[Lin
     return Opened(staged, reset == writer.execution)
 
 
+def commit_staged(db: sa.Connection, run_id: str, execution: str, head: Head) -> bool:
+    """Move the head up to `head`, which history now holds, if that is the last thing staged."""
+    row = _row(db, run_id)
+    if is_latest := (row.execution, row.tip) == (execution, head.hash):
+        _commit(db, run_id, (), head, fence=row.fence)
+    return is_latest
+
+
 def close(db: sa.Connection, run_id: str, links: Sequence[Link], head: Head) -> None:
     """Commit the end of a run whose workflow is gone, and shut out any attempt still at work."""
     _commit(db, run_id, links, head, fence=_row(db, run_id).fence + 0.001)
@@ -93,12 +118,12 @@ def _commit(
     db.execute(_UPDATE, {"run": run_id} | values | more)
 
 
-def check(db: sa.Connection, writer: Writer) -> CancelRequested | None:
-    """Raises `Superseded` unless `writer` may still write. Returns the cancel flag."""
+def check(db: sa.Connection, writer: Writer) -> Flags:
+    """Raises `Superseded` unless `writer` may still write."""
     row = _row(db, writer.run_id)
     if row.fence != writer.fence:
         raise Superseded(writer.run_id)
-    return CancelRequested.model_validate_json(row.cancel) if row.cancel else None
+    return Flags.of(row)
 
 
 def stage(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:
@@ -108,14 +133,15 @@ def stage(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:
 
 
 def flag_cancel(db: sa.Connection, run_id: str, cancel: CancelRequested) -> None:
-    """Tell the running activity, which no signal can reach."""
     db.execute(_UPDATE, {"run": run_id, "cancel": cancel.model_dump_json()})
 
 
+def flag_signal(db: sa.Connection, run_id: str, seq: int) -> None:
+    db.execute(_UPDATE, {"run": run_id, "signalled_at": seq})
+
+
 def set_live(db: sa.Connection, writer: Writer, text: str) -> None:
-    db.execute(
-        _UPDATE.where(journals.c.fence == writer.fence), {"run": writer.run_id, "live": text}
-    )
+    db.execute(_UPDATE_AS_WRITER, {"run": writer.run_id, "own_fence": writer.fence, "live": text})
 
 
 def live(db: sa.Connection, run_id: str) -> str:
@@ -132,12 +158,12 @@ def committed(db: sa.Connection, run_id: str, *, after: int = 0) -> list[Link]:
 
 
 def chain(db: sa.Connection, run_id: str, head: str, *, after: int = 0) -> list[Link]:
-    return ancestry(every_link(db, run_id, after=after), head)
+    return ancestry(every_link(db, run_id, after=after), head) if head else []
 
 
 def every_link(db: sa.Connection, run_id: str, *, after: int = 0) -> dict[str, Link]:
     """By hash, staged and abandoned ones included."""
-    rows = db.execute(sa.select(events).where(events.c.run_id == run_id, events.c.seq > after))
+    rows = db.execute(_EVENTS, {"run": run_id, "after": after})
     return {row.hash: _link(row) for row in rows}
 
 
@@ -170,7 +196,7 @@ def _insert(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:
         return json.loads(entry.body).get("command") if from_signal else None
 
     rows = [
-        dict(link.entry)
+        vars(link.entry)
         | {"run_id": run_id, "seq": link.seq, "hash": link.hash, "parent": link.parent}
         | {"digest": link.digest, "command": command(link.entry)}
         for link in links

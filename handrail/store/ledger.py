@@ -18,6 +18,13 @@ HOLDING: tuple[EffectState, ...] = (*UNSETTLED, "succeeded")
 WORKER_LOST = "Its worker was lost before it reported back"
 ERASED = "erased"
 _JSON = ("arguments", "result", "late")
+_IS_CURRENT = (effects.c.key == sa.bindparam("of_key")) & (effects.c.retired == 0)
+_ALL = sa.select(effects).order_by(effects.c.entered_at)
+_CURRENT = _ALL.where(_IS_CURRENT)
+_OF_RUN = _ALL.where(effects.c.run_id == sa.bindparam("run"))
+_UNSETTLED = _ALL.where(effects.c.state.in_(UNSETTLED))
+_INSERT = effects.insert()
+_UPDATE = effects.update().where(_IS_CURRENT)
 
 
 class LateResult(Value):
@@ -74,22 +81,22 @@ class Effect(Value):
 
 def get(db: sa.Connection, key: str) -> Effect | None:
     hold(db, f"effect {key}")
-    return next(iter(_select(db, _current(key))), None)
+    return next(iter(_select(db, _CURRENT, of_key=key)), None)
 
 
 def of_run(db: sa.Connection, run_id: str) -> list[Effect]:
-    return _select(db, effects.c.run_id == run_id)
+    return _select(db, _OF_RUN, run=run_id)
 
 
 def unsettled(db: sa.Connection) -> list[Effect]:
-    return _select(db, effects.c.state.in_(UNSETTLED))
+    return _select(db, _UNSETTLED)
 
 
 def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect | None:
     """Compare and set. `repeating` is an unsettled attempt that it is safe to run again."""
     row = get(db, wanted.key)
     if row is None:
-        db.execute(effects.insert(), _columns(wanted) | {"retired": 0})
+        db.execute(_INSERT, _columns(wanted) | {"retired": 0})
         return wanted
     repeats = row.state in UNSETTLED and row.attempt == repeating
     if not repeats and not row.is_free(wanted.owner, wanted.entered_at):
@@ -98,7 +105,7 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     same_run = row.run_id == wanted.run_id
     kept = {"late": row.late, "resolved_by": row.resolved_by} if same_run else {}
     if not same_run and not row.erased:  # The other run's receipt still needs its row.
-        db.execute(effects.insert(), _columns(row) | {"retired": row.attempt})
+        db.execute(_INSERT, _columns(row) | {"retired": row.attempt})
     generation = row.generation + (row.state == "undone")
     return _save(db, wanted, attempt=row.attempt + 1, generation=generation, **kept)
 
@@ -161,15 +168,11 @@ def resolve(
 
 def mark_undone(db: sa.Connection, key: str) -> None:
     hold(db, f"effect {key}")
-    db.execute(effects.update().where(_current(key)).values(state="undone"))
+    db.execute(_UPDATE, {"of_key": key, "state": "undone"})
 
 
-def _current(key: str) -> sa.ColumnElement[bool]:
-    return (effects.c.key == key) & (effects.c.retired == 0)
-
-
-def _select(db: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Effect]:
-    rows = db.execute(sa.select(effects).where(condition).order_by(effects.c.entered_at))
+def _select(db: sa.Connection, query: sa.Executable, **values: str) -> list[Effect]:
+    rows = db.execute(query, values)
     return [
         Effect.model_validate(dict(row) | {name: json.loads(row[name]) for name in _JSON})
         for row in rows.mappings()
@@ -183,5 +186,5 @@ def _columns(effect: Effect) -> dict[str, Any]:
 
 def _save(db: sa.Connection, effect: Effect, **changes: Any) -> Effect:
     effect = effect.model_copy(update=changes)
-    db.execute(effects.update().where(_current(effect.key)), _columns(effect))
+    db.execute(_UPDATE, _columns(effect) | {"of_key": effect.key})
     return effect

@@ -5,22 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import cache
+from typing import Any
 
 import sqlalchemy as sa
 
 from handrail.config import SpendCap
 from handrail.engine.terms import Limits, Pool, Spend
-from handrail.store.backends import insert_if_absent
+from handrail.store.backends import insert
 from handrail.store.locks import hold
 from handrail.store.tables import pools, reservations
 
 _NANO = 10**9
 _MEASURES = ("steps", "tokens", "nanos")
-_ADD = (
-    pools.update()
-    .where(pools.c.name == sa.bindparam("pool"))
-    .values({name: pools.c[name] + sa.bindparam(f"more_{name}") for name in _MEASURES})
-)
+_OF_RUN = reservations.c.run_id == sa.bindparam("run")
+_ABANDON = reservations.delete().where(_OF_RUN)
+_RELEASE = _ABANDON.returning(reservations)
+_RESERVE = reservations.insert()
+_USED = sa.select(pools).where(pools.c.name == sa.bindparam("pool"))
 
 
 @dataclass(frozen=True)
@@ -56,26 +58,22 @@ def reserve(db: sa.Connection, run_id: str, drawn: Sequence[Pool], need: Spend) 
     if refusals:
         return min(refusals, key=lambda refusal: refusal.for_now)
     abandon(db, run_id)
-    insert_if_absent(db, pools, [{"name": pool.name} | _amounts(Spend()) for pool in drawn])
-    db.execute(_ADD, [_change(pool.name, amounts) for pool in drawn])
-    rows = [{"run_id": run_id, "pool": pool.name} | amounts for pool in drawn]
-    db.execute(reservations.insert(), rows)
+    _add(db, [{"name": pool.name} | amounts for pool in drawn])
+    db.execute(_RESERVE, [{"run_id": run_id, "pool": pool.name} | amounts for pool in drawn])
     return None
 
 
 def settle(db: sa.Connection, run_id: str, spend: Spend) -> None:
     """Put what the run's call really spent in place of what it reserved."""
     amounts = _amounts(spend)
-    held = db.execute(sa.select(reservations).where(reservations.c.run_id == run_id)).mappings()
-    if changes := [_change(r["pool"], {m: amounts[m] - r[m] for m in _MEASURES}) for r in held]:
-        hold(db, *(str(change["pool"]) for change in changes))
-        db.execute(_ADD, changes)
-        abandon(db, run_id)
+    if held := db.execute(_RELEASE, {"run": run_id}).mappings().all():
+        hold(db, *(row["pool"] for row in held))
+        _add(db, [{"name": r["pool"]} | {m: amounts[m] - r[m] for m in _MEASURES} for r in held])
 
 
 def abandon(db: sa.Connection, run_id: str) -> None:
     """Leave the run's reservation charged: nobody will learn what its call cost."""
-    db.execute(reservations.delete().where(reservations.c.run_id == run_id))
+    db.execute(_ABANDON, {"run": run_id})
 
 
 def cost(db: sa.Connection, pool: Pool) -> Decimal:
@@ -90,7 +88,7 @@ def _no_room(db: sa.Connection, pool: Pool, need: dict[str, int]) -> NoRoom | No
     ceilings = zip(_MEASURES, (limits.steps, limits.tokens, nanos), strict=True)
     if not (room := {name: most - need[name] for name, most in ceilings if most is not None}):
         return None
-    used = db.execute(sa.select(pools).where(pools.c.name == pool.name)).mappings().first()
+    used = db.execute(_USED, {"pool": pool.name}).mappings().first()
     over = {name: (used[name] if used else 0) - room[name] for name in room}
     if all(excess <= 0 for excess in over.values()):
         return None
@@ -103,5 +101,12 @@ def _amounts(spend: Spend) -> dict[str, int]:
     return {"steps": spend.steps, "tokens": spend.tokens, "nanos": math.ceil(spend.cost * _NANO)}
 
 
-def _change(pool: str, amounts: dict[str, int]) -> dict[str, object]:
-    return {"pool": pool} | {f"more_{name}": amount for name, amount in amounts.items()}
+def _add(db: sa.Connection, changes: list[dict[str, Any]]) -> None:
+    db.execute(_adding(db.dialect.name), changes)
+
+
+@cache
+def _adding(dialect: str) -> Any:
+    new = insert(dialect, pools)
+    sums = {name: pools.c[name] + new.excluded[name] for name in _MEASURES}
+    return new.on_conflict_do_update(index_elements=[pools.c.name], set_=sums)

@@ -37,9 +37,18 @@ _COLUMNS = (
 _FIXED = ("id", "tenant", "agent", "goal")
 _VIEW = sa.select(*(runs.c[name] for name in _COLUMNS), runs.c.details)
 _NEWEST_FIRST = (runs.c.created_at.desc(), runs.c.id.desc())
-_UPDATE = runs.update().where(runs.c.id == sa.bindparam("run"))
 _KEYS_FIT = "handrail keys fit"
 _GOALS_AT_ONCE = 500
+# Building a statement costs more than running it, so those that every run needs are built once.
+_IS_RUN = runs.c.id == sa.bindparam("run")
+_ONE = _VIEW.where(_IS_RUN)
+_LAUNCH = sa.select(runs.c.launch).where(_IS_RUN)
+_UPDATE = runs.update().where(_IS_RUN)
+_REQUEST = sa.select(runs.c.id, runs.c.request_digest)
+_REQUEST_BY_ID = _REQUEST.where(_IS_RUN)
+_REQUEST_BY_KEY = _REQUEST.where(
+    runs.c.tenant == sa.bindparam("tenant"), runs.c.idempotency_key == sa.bindparam("key")
+)
 
 
 def create(
@@ -48,9 +57,8 @@ def create(
     """The id of the new run, or of the one that already holds its id or `key`."""
     _check_keys(db)
     hold_run(db, f"{run.tenant} {key}" if key else run.id)
-    same_key = sa.and_(runs.c.tenant == run.tenant, runs.c.idempotency_key == key)
-    match = same_key if key else runs.c.id == run.id
-    if found := db.execute(sa.select(runs.c.id, runs.c.request_digest).where(match)).first():
+    same = {"run": run.id, "tenant": run.tenant, "key": key}
+    if found := db.execute(_REQUEST_BY_KEY if key else _REQUEST_BY_ID, same).first():
         if found.request_digest != digest:
             raise Refused(
                 f"The idempotency key {one_line(str(key))!r} already started run {found.id}, "
@@ -95,10 +103,10 @@ def _row(run: Run) -> dict[str, Any]:
     return row | {"details": to_json(details), "since": run.since.timestamp()}
 
 
-def _views(db: sa.Connection, query: sa.Select[*tuple[Any, ...]]) -> list[Run]:
+def _views(db: sa.Connection, query: sa.Executable, **values: str) -> list[Run]:
     found = [
         Run.model_validate(json.loads(row["details"]) | dict(row))
-        for row in db.execute(query).mappings()
+        for row in db.execute(query, values).mappings()
     ]
     unknown = ledger.unsettled(db) if any(run.ended for run in found) else []
     return [with_unknown_outcomes(run, unknown) for run in found]
@@ -127,12 +135,12 @@ def full_id(db: sa.Connection, prefix: str) -> str:
 
 
 def get(db: sa.Connection, prefix: str) -> Run:
-    return _views(db, _VIEW.where(runs.c.id == full_id(db, prefix)))[0]
+    return find(db, prefix) or _views(db, _ONE, run=full_id(db, prefix))[0]
 
 
 def find(db: sa.Connection, run_id: str) -> Run | None:
     """By its whole id."""
-    found = _views(db, _VIEW.where(runs.c.id == one_line(run_id, 300)))
+    found = _views(db, _ONE, run=one_line(run_id, 300))
     return found[0] if found else None
 
 
@@ -222,7 +230,7 @@ def inbox(db: sa.Connection, tenant: Tenants) -> list[Run]:
 
 
 def launch_of(db: sa.Connection, run_id: str) -> Launch | None:
-    text = db.scalar(sa.select(runs.c.launch).where(runs.c.id == run_id))
+    text = db.scalar(_LAUNCH, {"run": run_id})
     return Launch.model_validate_json(text) if text else None
 
 

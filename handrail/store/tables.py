@@ -63,6 +63,7 @@ journals = sa.Table(
     _required("fence", sa.Double),  # only the attempt scheduled at this time may write
     _optional("reset"),  # the execution that a reset began
     _optional("cancel", SEALED_DATA),
+    _optional("signalled_at", sa.Integer),  # a signal waits for the activity that began at this seq
     _optional("live", SEALED_TEXT),
 )
 

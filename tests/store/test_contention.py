@@ -70,7 +70,7 @@ async def test_the_latest_attempt_ends_up_as_the_writer(race):
 
     await race(lambda db, n: start(db, f"run{n}"), times=4)
     latest = (await race(take_over))[::8]
-    assert await race(lambda db, n: journal.check(db, latest[n]), times=4) == [None] * 4
+    assert await race(lambda db, n: journal.check(db, latest[n]).cancel, times=4) == [None] * 4
 
 
 async def test_lookups_take_any_text_and_agree_on_order(race):

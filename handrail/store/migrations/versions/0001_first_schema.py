@@ -73,6 +73,7 @@ def upgrade() -> None:
         sa.Column("fence", sa.Double(), nullable=False),
         sa.Column("reset", TEXT, nullable=True),
         sa.Column("cancel", TEXT, nullable=True),
+        sa.Column("signalled_at", sa.Integer(), nullable=True),
         sa.Column("live", TEXT, nullable=True),
         sa.PrimaryKeyConstraint("run_id"),
     )

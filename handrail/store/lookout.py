@@ -1,0 +1,89 @@
+"""Waits for runs to change. However many wait in one process, they share one query."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from handrail.store.tables import journals, runs
+
+_QUICKEST, _SLOWEST = 0.04, 0.25
+_REST = 20  # times as long as a look took, so that a crowd slows the looking and not the work
+_AT_ONCE = 5000
+
+
+class Glance(NamedTuple):
+    """Whatever else of a run changes, one of these does."""
+
+    status: str
+    waiting_for: str | None
+    seq: int
+    live: str | None
+    cancel: str | None
+    signalled_at: int | None
+
+
+_GLANCES = (
+    sa.select(runs.c.id, *((runs.c.get(name, journals.c.get(name))) for name in Glance._fields))
+    .join(journals, journals.c.run_id == runs.c.id)
+    .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
+)
+
+
+def glances(db: sa.Connection, run_ids: Collection[str]) -> dict[str, Glance]:
+    ids = list(run_ids)
+    batches = (ids[at : at + _AT_ONCE] for at in range(0, len(ids), _AT_ONCE))
+    rows = (row for batch in batches for row in db.execute(_GLANCES, {"ids": batch}))
+    return {row[0]: Glance._make(row[1:]) for row in rows}
+
+
+@dataclass(frozen=True)
+class _Waiter:
+    run_id: str
+    holds: Callable[[Glance], object]
+    pause: float
+
+
+class Lookout:
+    def __init__(self, look: Callable[[Collection[str]], Awaitable[dict[str, Glance]]]) -> None:
+        self._look = look
+        self._waiters: dict[asyncio.Future[Glance | None], _Waiter] = {}
+        self._looking: asyncio.Task[None] | None = None
+
+    async def until(
+        self, run_id: str, holds: Callable[[Glance], object], *, hurry: bool = True
+    ) -> Glance | None:
+        """Returns once `holds` is true of the run, or with None once the run is gone."""
+        seen: asyncio.Future[Glance | None] = asyncio.get_running_loop().create_future()
+        self._waiters[seen] = _Waiter(run_id, holds, _QUICKEST if hurry else _SLOWEST)
+        if self._looking is None:
+            self._looking = asyncio.create_task(self._keep_looking())
+        try:
+            return await seen
+        finally:
+            del self._waiters[seen]
+            if not self._waiters and self._looking:
+                self._looking.cancel()
+                self._looking = None
+
+    async def _keep_looking(self) -> None:
+        took = 0.0
+        while True:
+            wanted = min((waiter.pause for waiter in self._waiters.values()), default=_SLOWEST)
+            await asyncio.sleep(min(max(wanted, _REST * took), _SLOWEST))
+            waiters, began = dict(self._waiters), time.monotonic()
+            try:
+                found = await self._look({waiter.run_id for waiter in waiters.values()})
+            except Exception as error:
+                for seen in waiters:
+                    if not seen.done():
+                        seen.set_exception(error)
+                continue
+            took = time.monotonic() - began
+            for seen, waiter in waiters.items():
+                glance = found.get(waiter.run_id)
+                if not seen.done() and (glance is None or waiter.holds(glance)):
+                    seen.set_result(glance)
