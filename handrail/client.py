@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from handrail.evidence.bundles import Manifest
     from handrail.evidence.pruning import Plan, Pruned
     from handrail.evidence.verifying import Verification
+    from handrail.gateway.drill import findings
     from handrail.records import Record
     from handrail.workers import doctor
 
@@ -496,6 +497,12 @@ class Client:
         from handrail.evals.evaluation import evaluate
 
         return await evaluate(self.config, self.app, read_all(map(Path, cases)), **options)
+
+    async def drill(self, *claims: str | int) -> "findings.Report":
+        """Try to falsify seven claims, on a throwaway stack. No real tool runs."""
+        from handrail.gateway.drill.drilling import drill
+
+        return await drill(self.config, claims=claims)
 
     async def plan_pruning(self, **selection: Any) -> "Plan":
         """What `prune` would do, given `older_than`, `run`, `tenant` or `erase`."""
