@@ -45,7 +45,9 @@ async def serve_stack(*, with_worker: bool) -> None:
             await held.enter_async_context(exporting(config, Vault(config)))
         server = await held.enter_async_context(lasting_stack(config, app, report=_tell))
         client = await held.enter_async_context(Client(config, app=app))
-        gateway = await held.enter_async_context(findable_gateway(client, give_way=True))
+        port = server.gateway_port  # With encryption, the Temporal UI has been told it already.
+        serving = findable_gateway(client, port=port, give_way=port is None)
+        gateway = await held.enter_async_context(serving)
         _ready(
             f"Temporal UI at {server.ui_url}",
             console=link_to(gateway),

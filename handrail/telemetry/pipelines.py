@@ -45,6 +45,8 @@ def install(traces: Sequence["Exporter"], meters: Sequence["Exporter"]) -> None:
             metrics.set_meter_provider(
                 MeterProvider(readers, resource=resource, shutdown_on_exit=False)
             )
+    except ConfigError:
+        raise
     except (ValueError, OSError) as error:
         raise ConfigError(f"An OTEL_* variable is wrong: {one_line(str(error), 300)}") from None
 
