@@ -1,11 +1,11 @@
 """Encrypts what passes through Temporal."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
+from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.client import Client
@@ -15,24 +15,21 @@ from temporalio.converter import (
     DefaultFailureConverterWithEncodedAttributes,
     EncodingPayloadConverter,
     PayloadCodec,
+    PayloadConverter,
 )
 
-from handrail.encryption.keyring import Keyring, id_in
+from handrail.encryption.keyring import Keyring, Undecryptable, id_in
 
 _ENCODING = b"binary/encrypted"
 _PURPOSE = b"payload"
+_REFUSED = "Refused, for a reason that is encrypted. Send it as a signal, and see User Metadata."
 
 
 def data_converter(keyring: Keyring) -> DataConverter:
     """With no keys it has no codec, for the SDK walks every message of a worker that has one."""
-    plain = DataConverter(payload_converter_class=_Converter)
     if not keyring:
-        return plain
-    return dataclasses.replace(
-        plain,
-        payload_codec=_Codec(keyring),
-        failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
-    )
+        return DataConverter(_Converter)
+    return DataConverter(_Converter, _Codec(keyring), _Failures)
 
 
 def keyring_of(temporal: Client) -> Keyring:
@@ -100,6 +97,18 @@ class _Codec(PayloadCodec):
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [opened(self.keyring, payload) for payload in payloads]
+
+
+class _Failures(DefaultFailureConverterWithEncodedAttributes):
+    def to_failure(
+        self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure
+    ) -> None:
+        super().to_failure(exception, payload_converter, failure)
+        if isinstance(exception, Undecryptable):  # It names only keys, and all must understand it.
+            failure.message = str(exception)
+            failure.ClearField("encoded_attributes")
+        elif workflow.current_update_info():  # The UI shows this message, and does not decode it.
+            failure.message = _REFUSED
 
 
 class _NoKeys(EncodingPayloadConverter):

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from temporalio.client import WorkflowUpdateFailedError
 
 from handrail import histories, tool
 from handrail.errors import ConfigError
@@ -117,6 +118,9 @@ async def test_no_content_is_at_rest_in_temporal_or_the_store_and_every_verb_sti
         assert word in (await client.stuck())[0].why
         attributes = (await handle(stack, run).describe()).search_attributes
         assert attributes["HandrailStatusText"] == ["waiting: approval"]
+        with pytest.raises(WorkflowUpdateFailedError) as refused:
+            await handle(stack, run).execute_update("approve", word)
+        assert approval.id in str(refused.value.cause)
         await handle(stack, run).execute_update("approve", {"request": approval.id, "by": word})
         doubt = await stack.until(run, lambda now: now.requests and now.requests != (approval,))
         await client.resolve(run.id, doubt.requests[0].id, happened=True, result=f"saw {word}")

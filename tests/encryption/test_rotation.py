@@ -5,6 +5,7 @@ import pytest
 
 from handrail import Client
 from handrail.config import EncryptionSettings
+from handrail.connection import connect
 from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.encryption.rotation import rotate
 from handrail.evals.scripted_model import call
@@ -18,6 +19,10 @@ def with_keys(stack, *names):
     keys = [f"env:{name}" for name in names]
     encryption = EncryptionSettings(keys=keys) if keys else None
     return stack.config.model_copy(update={"encryption": encryption})
+
+
+async def failing_task(client):
+    return next((each for each in await client.stuck() if each.cause == "workflow_task"), None)
 
 
 async def deploy(stack, *names):
@@ -37,15 +42,12 @@ async def test_encryption_is_turned_on_and_its_key_replaced_under_an_open_run(
         run = await stack.start("\ufdd0Begun in the clear")
         request = await stack.request(run)
         await stack.client.schedule(name := f"daily-{old}", "desk", "Tidy up", every="24h")
+        await eventually(stack.client.schedules)  # Temporal lists a new one a moment later.
 
         # A worker that has no key yet gets an encrypted signal, and must not drop it.
         async with Client(with_keys(stack, "OLD"), app=stack.app, patience="0.01s") as keyed:
             await keyed.steer(run.id, message="Be quick.")
-
-            async def complaint():
-                return [each for each in await keyed.stuck() if each.cause == "workflow_task"]
-
-            [stuck] = await eventually(complaint)
+            stuck = await eventually(lambda: failing_task(keyed))
             assert f"key {old}, and this process has no keys" in stuck.why
 
         await deploy(stack, "NEW", "OLD")
@@ -64,6 +66,7 @@ async def test_encryption_is_turned_on_and_its_key_replaced_under_an_open_run(
             receipt = await client.receipt(run.id)
             assert (receipt.run.goal, receipt.gaps) == ("\ufdd0Begun in the clear", [])
             assert [each.error for each in await client.replay(run.id)] == [None]
+            assert [each.goal for each in await eventually(client.schedules)] == ["Tidy up"]
             await client.unschedule(name)
         assert shop.done == [("refund", 7, 500)]
 
@@ -95,3 +98,21 @@ async def test_rekeying_leaves_alone_what_a_worker_has_changed_since_it_was_read
             await store.read(lambda db: db.execute(tables.journals.select()).one().live) == "after"
         )
         assert await rekeying.stale(store) == {worker.keyring.ids[0]: 1}
+
+
+@pytest.mark.slow
+async def test_a_signal_under_a_key_that_is_lost_does_not_end_a_run_for_good(handrail_stack, keys):
+    shop = Shop()
+    async with handrail_stack(shop.agent(), REFUND, encryption={"keys": ["env:NEW"]}) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        stranger = await connect(with_keys(stack, "OLD"))
+        await stranger.get_workflow_handle(run.id).signal("pause", {"by": "ana"})
+        stuck = await eventually(lambda: failing_task(stack.client))
+        assert f"key {keys['OLD']}, and this process has only {keys['NEW']}" in stuck.why
+
+        await stranger.get_workflow_handle(run.id).terminate()
+        await stack.until(run, lambda now: now.ended)
+        await stack.client.resume(run.id)
+        assert (await stack.finish(run, approve=True)).run.status == "succeeded"
+        assert shop.done == [("refund", 7, 500)]

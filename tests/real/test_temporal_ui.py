@@ -120,7 +120,9 @@ async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
             assert await frame.locator("img, a, strong:text('bold')").count() == 0
 
         await send(page, "update", "approve", {"request": "a1-0000000000", "by": "ana"})
-        await expect(visible(page, f"The open request is {request.id}")).to_be_visible()
+        is_plain = stack.config.encryption is None
+        refusal = f"The open request is {request.id}" if is_plain else "Refused, for a reason"
+        await expect(visible(page, refusal)).to_be_visible()
         assert shop.done == []
 
         example = await details.locator("pre", has_text="your name").inner_text()
@@ -132,7 +134,7 @@ async def test_an_operator_finds_a_waiting_run_reads_it_and_approves_by_signal(
         history = await handle(stack, run).fetch_history()
         signals = (e.workflow_execution_signaled_event_attributes.input for e in history.events)
         [sent] = [payload for signal in signals for payload in signal.payloads]
-        assert (request.id.encode() in sent.data) == (stack.config.encryption is None)
+        assert (request.id.encode() in sent.data) == is_plain
 
     assert [done[0] for done in shop.done] == ["refund", "mail"]
     [decision] = receipt.decisions
