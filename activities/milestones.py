@@ -1,7 +1,8 @@
 """Spans and metrics that a run's events tell: its start, waits, decisions and end.
 
 An activity reports the events that it was handed and those that it added, as its last act. An
-attempt that is lost reports nothing, and its retry has them all, so each is reported once.
+attempt that is lost reports nothing, and its retry has them all, so each is reported once. Only
+the `run` span goes out sooner, as it is the parent of what the activity does.
 """
 
 import logging
@@ -25,6 +26,7 @@ from handrail.engine.views import standing
 from handrail.store import journal
 from handrail.telemetry import instruments, names, placing, privacy
 from handrail.telemetry.context import RunTrace
+from handrail.telemetry.exporting import is_tracing
 from handrail.text import to_json
 
 _event_log = logging.getLogger("handrail.events")
@@ -71,8 +73,6 @@ class _Follower:
 
     def _marks(self, state: State, event: ev.Event, tools: dict[str, str]) -> Iterator[_Mark]:
         match event:
-            case ev.Started():
-                yield _Mark(tracing.run_span_name(event), _terms(event), event.goal)
             case ev.Decided():
                 facts = _who(event.actor) | {names.REQUEST: event.request}
                 yield _Mark(f"decision {event.verdict}", facts, event.reason)
@@ -162,6 +162,18 @@ _followers: OrderedDict[str, _Follower] = OrderedDict()
 """By the hash of the last event that each has taken."""
 
 
+def begin(session: Session, handoff: Handoff) -> None:
+    tracing.enter(session)
+    # An attempt that left events behind has been here, and so has the branch that a reset left.
+    if is_tracing() and not (handoff.head.seq or session.added or session.was_reset):
+        start = session.state.start
+        _export(
+            start,
+            handoff.entries[0],
+            _Mark(tracing.run_span_name(start), _terms(start), start.goal),
+        )
+
+
 async def report(session: Session, handoff: Handoff) -> None:
     entries = [*handoff.entries, *session.added]
     for entry in entries if _event_log.isEnabledFor(logging.INFO) else ():
@@ -197,9 +209,7 @@ async def _follow(session: Session, handoff: Handoff, entries: Sequence[Entry]) 
                 follower.take(link.entry)
     for entry in entries:
         for mark in follower.take(entry):
-            # A reset hands the first event over again.
-            if not (session.was_reset and entry.kind == ev.Started.KIND):
-                _export(start, entry, mark)
+            _export(start, entry, mark)
         if entry.kind == ev.Finished.KIND and isinstance(end := entry.event(), ev.Finished):
             labels = tracing.labels_of(start) | _ending(end)
             instruments.agent_duration.record(max(entry.at - follower.began, 0), labels)
@@ -214,7 +224,7 @@ def _export(start: ev.Started, entry: Entry, mark: _Mark) -> None:
     attributes = tracing.labels_of(start) | tracing.ids_of(start) | mark.attributes
     if mark.text and privacy.captures_content():
         attributes[names.TEXT] = privacy.content(mark.text)
-    is_first = entry.kind == ev.Started.KIND
+    is_first = mark.name == tracing.run_span_name(start)
     placing.put(
         mark.name,
         attributes,
