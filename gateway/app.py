@@ -5,7 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from handrail.client import Client
-from handrail.gateway import console, problems
+from handrail.gateway import codec, console, problems
 from handrail.gateway.access import Gateway
 from handrail.gateway.limiting import Doorway, RateLimiter
 from handrail.gateway.mcp import endpoint as mcp_endpoint
@@ -29,7 +29,7 @@ def create_app(client: Client) -> FastAPI:
     app.state.limiter = limiter = RateLimiter(gateway.settings.requests_per_minute)
     app.add_middleware(Doorway, limiter=limiter, max_body_bytes=gateway.settings.max_body_bytes)
     problems.install(app)
-    for part in (starting, looking, commands, responses):
+    for part in (starting, looking, commands, responses, codec):
         app.include_router(part.router)
     app.include_router(public.callbacks)
     app.include_router(public.probes)
