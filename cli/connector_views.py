@@ -79,8 +79,8 @@ def print_checkup(checkup: "Checkup") -> None:
         for each in survey.tools:
             if each.blocked:
                 _print_tool(out, each)
-            elif each.status == "new":
-                say(out, "  ", line(each.tool), " is new, and invisible until it is granted")
+        if new := ", ".join(each.tool for each in survey.tools if each.status == "new"):
+            say(out, "New, and invisible until granted: ", line(new, width=_ANY_WIDTH))
         if _pending(survey):
             say(out, (f"Run `handrail connectors review {survey.connector}`.", "cyan"))
     for name, error in checkup.errors.items():

@@ -7,7 +7,7 @@ from handrail.engine.forms import form_of
 from handrail.errors import InvalidArguments
 from handrail.schemas import schema_problem
 from handrail.suspending import Resumption, Suspend
-from handrail.text import one_line
+from handrail.text import one_line, to_json
 
 Json = dict[str, Any]
 Elicitation = Json
@@ -61,18 +61,18 @@ def _form(asked: Elicitation) -> Json:
 
 def _field(spec: Json) -> Json:
     field = {key: spec[key] for key in _COPIED if key in spec}
-    notes = [str(spec[key]) for key in ("title", "description") if spec.get(key)][-1:]
+    notes = [str(spec.get("description") or spec.get("title") or "").rstrip(".")]
     several = spec.get("type") == "array"
     options = _options(spec.get("items", {}) if several else spec)
     if several:  # A form has no list, so the choices are typed.
         field["type"] = "string"
-        notes.append(f"Any of these, with commas between: {', '.join(map(str, options))}.")
+        notes.append(f"any of these, with commas between: {', '.join(map(str, options))}")
     elif options:
         field["enum"] = list(options)
-    notes += [f"{value}: {title}." for value, title in options.items() if title]
+    notes += [f"{value} is {title}" for value, title in options.items() if title]
     if "default" in spec:
-        notes.append(f"By default, {spec['default']}.")
-    return field | ({"description": " ".join(notes)} if notes else {})
+        notes.append(f"by default {to_json(spec['default'])}")
+    return field | ({"description": "; ".join(filter(None, notes))} if any(notes) else {})
 
 
 def _options(spec: Json) -> dict[Any, str]:

@@ -9,7 +9,7 @@ import math
 import os
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from subprocess import DEVNULL, PIPE
 from typing import Any, cast
 
@@ -91,6 +91,11 @@ class _Pipes(asyncio.SubprocessProtocol):
         self._health.fail(_ending(self._process.get_returncode()))
         self._to_session.close()
 
+    def close(self) -> None:
+        self._open = False
+        self._to_session.close()
+        self.messages.close()
+
 
 def _ending(code: int | None) -> str:
     if code is None:
@@ -111,22 +116,21 @@ async def transport(address: Address, health: Health) -> AsyncIterator[Any]:
         )
         held.push_async_callback(warden.wait)
         held.callback(_signal_group, warden.pid, signal.SIGKILL)
-        process, pipes = await _start(address, health, warden.pid)
+        pipes = held.enter_context(closing(_Pipes(health)))
+        process = await _start(address, pipes, warden.pid)
         held.push_async_callback(_stop, process, pipes, warden.pid, health)
         stdin = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
         to_server, outgoing = anyio.create_memory_object_stream[SessionMessage](math.inf)
-        for stream in (to_server, outgoing, pipes.messages):
+        for stream in (to_server, outgoing):
             held.callback(stream.close)
         held.callback(asyncio.create_task(_pass_on(outgoing, stdin)).cancel)
         yield pipes.messages, to_server
 
 
-async def _start(
-    address: Address, health: Health, group: int
-) -> tuple[asyncio.SubprocessTransport, _Pipes]:
+async def _start(address: Address, pipes: _Pipes, group: int) -> asyncio.SubprocessTransport:
     try:
-        return await asyncio.get_running_loop().subprocess_exec(
-            lambda: _Pipes(health),
+        process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: pipes,
             *address.command,
             cwd=address.folder,
             env=get_default_environment() | address.env,
@@ -135,6 +139,7 @@ async def _start(
     except OSError as error:
         culprit = error.filename or address.command[0]
         raise ConnectorError(f"cannot be started: {culprit}: {error.strerror}") from None
+    return process
 
 
 async def _pass_on(
@@ -161,7 +166,6 @@ async def _stop(
         _signal_group(group, signal.SIGKILL)
         await _exit_of(pipes)
         process.close()
-        pipes.end()
 
 
 async def _exit_of(pipes: _Pipes) -> None:

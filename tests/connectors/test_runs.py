@@ -1,8 +1,7 @@
+import pytest
 from connectors.kit import TEXT, Project, definition
 
-from handrail.connectors.binding import bound
 from handrail.evals.scripted_model import call
-from handrail.evals.stand_ins import stand_in_app
 from support.shop import outcomes, told
 
 
@@ -98,19 +97,16 @@ async def test_an_error_from_a_write_is_unknown_unless_the_grant_vouches(handrai
         ]
 
 
-async def test_an_evaluation_plays_the_tools_without_their_server(tmp_path):
+@pytest.mark.slow
+async def test_a_run_is_exported_and_played_without_its_server(
+    handrail_stack, tmp_path, temporal_root
+):
     project = Project(tmp_path)
-    await project.grant(send="irreversible; pin copies=1")
-    app, asked = bound(project.config, project.app), len(project.seen(None))
-
-    async def serve(ctx, name, arguments):
-        return "recorded"
-
-    played = bound(project.config, stand_in_app(app, serve)).agent("desk").toolbox["desk_send"]
-    assert played.parameters == app.agent("desk").toolbox["desk_send"].parameters
-    assert (await played.handler(None, {}), played.preview, played.resume) == (
-        "recorded",
-        None,
-        None,
-    )
-    assert len(project.seen(None)) == asked
+    await project.grant(look="read", send="irreversible; pin copies=1")
+    script = [call("desk_look"), call("desk_send", text="hello"), "Done."]
+    async with handrail_stack(project.app, script, **project.settings) as stack:
+        receipt = await stack.finish(await stack.start(), approve=True)
+        asked = len(project.seen(None))
+        await stack.client.export([receipt.run.id], case := tmp_path / "a.case.yaml")
+        report = await stack.client.eval(case, recorded_model=True, server_root=temporal_root)
+    assert (report.passed, len(project.seen(None))) == (True, asked)
