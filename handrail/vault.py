@@ -35,6 +35,8 @@ class Vault:
             yield from ((reference, 1) for reference in tenant.secrets.values())
             if tenant.webhook:
                 yield from ((tenant.webhook.secret, 1), (tenant.webhook.url, 1))
+        if self._config.encryption:
+            yield from ((reference, 1) for reference in self._config.encryption.keys)
         yield from ((key, _SHORTEST_MODEL_KEY) for key in keys)
 
     def read(self, reference: str, *, shortest: int = 1) -> str:

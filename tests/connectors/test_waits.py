@@ -72,7 +72,7 @@ async def test_a_task_is_followed_through_restarts_outages_links_and_questions(
             await stack.start_worker()
             polls = len(project.seen("tasks/get"))
             await eventually(lambda: len(project.seen("tasks/get")) > polls + 1)
-            assert len(events(await stack.client.receipt(run.id), "call_suspended")) <= 2
+            assert len(events(await stack.client.receipt(run.id), "call_suspended")) in (1, 2)
 
             server.status, server.down = 503, True
             await stack.until(run, lambda now: "still trying" in now.status_text)
