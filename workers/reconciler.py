@@ -1,16 +1,19 @@
 """Mends what a crash or an operator left between the store and Temporal. Every worker runs one."""
 
 import time
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from sqlalchemy import Connection
-from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from handrail import histories
 from handrail.activities.services import Services, log
+from handrail.encryption.keyring import Undecryptable
 from handrail.engine import events as ev
 from handrail.engine.chain import BrokenChain, Entry, Head, Link, extend
 from handrail.engine.fold import fold
@@ -22,7 +25,8 @@ from handrail.starting import ensure_started, stored_position
 from handrail.store import archive, commits, journal, runs
 
 _START_GRACE_SECONDS = 3  # Its own client is probably still starting it.
-_OVERLAP_SECONDS = 30  # Temporal's index lags, and clocks differ.
+# Temporal's index lags, and clocks differ. Only now and then is the longest lag allowed for.
+_USUAL_LAG_SECONDS, _LONGEST_LAG_SECONDS = 3, 30
 _SWEEP_SECONDS = 600
 _ORDERLY = (WorkflowExecutionStatus.COMPLETED, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
@@ -40,9 +44,9 @@ class Reconciler:
         self._services = services
         self._store = services.store
         self._temporal = services.temporal
-        self._listed_until = 0.0
+        self._listed_until = self._checked_until = 0.0
         self._swept_at = 0.0
-        self._dealt_with: set[str] = set()
+        self._dealt_with: set[tuple[str, int]] = set()
         self._started: set[str] = set()
 
     async def run_once(self) -> None:
@@ -61,37 +65,59 @@ class Reconciler:
 
     async def _follow_executions(self) -> None:
         began = time.time()
-        since = datetime.fromtimestamp(
-            max(self._listed_until - _OVERLAP_SECONDS, 1), UTC
-        ).isoformat()
-        queue = self._services.config.task_queue.replace("\\", "\\\\").replace("'", "\\'")
-        query = (
-            f"WorkflowType = '{WORKFLOW}' AND TaskQueue = '{queue}' AND (CloseTime > '{since}' "
-            f"OR (StartTime > '{since}' AND {STATUS.name} = 'waiting_human'))"
-        )
+        since = self._listed_until - _USUAL_LAG_SECONDS
+        if thorough := began - self._checked_until > _LONGEST_LAG_SECONDS:
+            since = self._checked_until - _LONGEST_LAG_SECONDS
         listed = set()
-        async for execution in self._temporal.list_workflows(query):
-            listed.add(mark := f"{execution.run_id}/{execution.status}")
+        async for info in self._changed_since(since):
+            listed.add(mark := (info.execution.run_id, info.status))
             if mark not in self._dealt_with:
-                with suppress(NotFound):  # Another store's run, or a firing that never became one.
-                    await self._deal_with(execution)
-        self._dealt_with, self._listed_until = listed, began
+                try:
+                    await self._deal_with(info)
+                except NotFound:  # Another store's run, or a firing that never became one.
+                    pass
+                except Undecryptable as error:
+                    log.error("Run %s is not archived: %s", info.execution.workflow_id, error)
+                self._dealt_with.add(mark)
+        self._listed_until = began
+        if thorough:
+            self._dealt_with, self._checked_until = listed, began
 
-    async def _deal_with(self, execution: WorkflowExecution) -> None:
-        run = await self._store.read(runs.get, execution.id)
-        kept = (await self._store.read(archive.archived, run.id)).get(execution.run_id)
-        if run.id != execution.id or kept:
+    async def _changed_since(self, seconds: float) -> AsyncIterator[WorkflowExecutionInfo]:
+        """As the server lists them: the SDK would decode much that is not needed."""
+        since = datetime.fromtimestamp(max(seconds, 1), UTC).isoformat()
+        queue = self._services.config.task_queue.replace("\\", "\\\\").replace("'", "\\'")
+        request = ListWorkflowExecutionsRequest(
+            namespace=self._temporal.namespace,
+            query=f"WorkflowType = '{WORKFLOW}' AND TaskQueue = '{queue}' AND (CloseTime > "
+            f"'{since}' OR (StartTime > '{since}' AND {STATUS.name} = 'waiting_human'))",
+        )
+        service = self._temporal.workflow_service
+        while True:
+            page = await service.list_workflow_executions(request, retry=True)
+            for info in page.executions:
+                yield info
+            if not page.next_page_token:
+                return
+            request.next_page_token = page.next_page_token
+
+    async def _deal_with(self, info: WorkflowExecutionInfo) -> None:
+        run_id, execution = info.execution.workflow_id, info.execution.run_id
+        run, archived = await self._store.read(
+            lambda db: (runs.get(db, run_id), archive.archived(db, run_id))
+        )
+        if run.id != run_id or archived.get(execution):
             return
-        if execution.close_time is None:
+        if not info.HasField("close_time"):
             # Reset to a wait, it runs no activity, and so would not find out that it was reset.
-            if kept is None:
+            if execution not in archived:
                 await self._services.wake(run.id)
             return
-        history = await histories.fetch(self._temporal, run.id, execution.run_id)
+        history = await histories.fetch(self._temporal, run.id, execution)
         if history is None:
             return
-        latest = execution.status not in _ORDERLY and not run.ended
-        if latest and await histories.latest_execution(self._temporal, run.id) == execution.run_id:
+        latest = info.status not in _ORDERLY and not run.ended
+        if latest and await histories.latest_execution(self._temporal, run.id) == execution:
             try:
                 recording = histories.read(history)
             except BrokenChain as error:
@@ -101,18 +127,16 @@ class Reconciler:
                     await self._close(
                         view(recording.state), [*recording.links.values()], recording.head
                     )
-        started = execution.start_time.timestamp()
+        started = info.start_time.ToMicroseconds() / 1e6
         data = histories.to_bytes(history)
-        await self._store.write(archive.keep, run.id, execution.run_id, started, data)
+        await self._store.write(archive.keep, run.id, execution, started, data)
 
     async def _close_vanished(self) -> None:
         """Runs whose workflow was deleted, or closed and expired while no worker was up."""
-        for run in await self._store.read(runs.search, statuses=OPEN):
-            if await histories.latest_execution(self._temporal, run.id):
+        for run_id in await self._store.read(runs.taken_up_and_open):
+            if await histories.latest_execution(self._temporal, run_id):
                 continue
-            if await self._store.read(runs.launch_of, run.id):
-                continue
-            state, head = await self._store.read(stored_position, run.id)
+            state, head = await self._store.read(stored_position, run_id)
             error = "Its workflow is no longer in Temporal. `handrail resume` goes on with it."
             end = ev.Finished(status="failed", error=error, cause="terminated")
             entry = Entry.of(end, at=time.time(), salt=head.hash[:32])

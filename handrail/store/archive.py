@@ -8,6 +8,10 @@ from handrail.store import erasure
 from handrail.store.backends import insert_if_absent
 from handrail.store.tables import executions
 
+_OF_RUN = executions.c.run_id == sa.bindparam("run")
+_ARCHIVED = sa.select(executions.c.id, executions.c.history.is_not(None)).where(_OF_RUN)
+_KEEP = executions.update().where(_OF_RUN, executions.c.id == sa.bindparam("execution"))
+
 
 def note_execution(db: sa.Connection, run_id: str, execution: str, seen_at: float) -> None:
     insert_if_absent(db, executions, [{"run_id": run_id, "id": execution, "seen_at": seen_at}])
@@ -17,15 +21,12 @@ def keep(db: sa.Connection, run_id: str, execution: str, seen_at: float, history
     if not erasure.holds_content(db, run_id):
         return
     note_execution(db, run_id, execution, seen_at)
-    which = (executions.c.run_id == run_id, executions.c.id == execution)
-    db.execute(executions.update().where(*which).values(history=zlib.compress(history)))
+    db.execute(_KEEP, {"run": run_id, "execution": execution, "history": zlib.compress(history)})
 
 
 def archived(db: sa.Connection, run_id: str) -> dict[str, bool]:
     """For each execution that a worker has seen, whether its history is kept."""
-    query = sa.select(executions.c.id, executions.c.history.is_not(None))
-    rows = db.execute(query.where(executions.c.run_id == run_id))
-    return {row[0]: bool(row[1]) for row in rows}
+    return {row[0]: bool(row[1]) for row in db.execute(_ARCHIVED, {"run": run_id})}
 
 
 def histories(db: sa.Connection, run_id: str) -> dict[str, bytes | None]:

@@ -239,6 +239,11 @@ def never_taken_up(db: sa.Connection, before: float) -> list[str]:
     return list(db.scalars(sa.select(runs.c.id).where(*waiting).order_by(runs.c.created_at)))
 
 
+def taken_up_and_open(db: sa.Connection) -> list[str]:
+    started = (runs.c.status.in_(OPEN), runs.c.launch.is_(None))
+    return list(db.scalars(sa.select(runs.c.id).where(*started)))
+
+
 def waiting_for(db: sa.Connection, what: WaitingFor) -> list[str]:
     waiting = (runs.c.status == "running", runs.c.waiting_for == what)
     return list(db.scalars(sa.select(runs.c.id).where(*waiting)))
