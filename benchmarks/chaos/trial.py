@@ -69,6 +69,7 @@ async def trial(folder: Path, *, seed: int, runs: int, workers: int, faults: int
             billed=clerk.billed(plan.CAPPED_TENANT),
             cap=cap,
         )
+        say("all are checked")
         services = [*cluster.workers, *cluster.gateways.values()]
         crashed = [f"{each.name}, {each.crashes} times" for each in services if each.crashes]
 
