@@ -13,7 +13,7 @@ MARKED := $$($(BIN)/python -c 'import tomllib; \
 # The tests start hundreds of processes, and each would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-marked test-all lint clean venv install
+.PHONY: demo test test-marked test-all smoke lint clean venv install
 .NOTPARALLEL:
 
 demo: venv
@@ -28,6 +28,9 @@ test-marked: venv
 	@$(BIN)/pytest -m local_model
 
 test-all: test test-marked
+
+smoke: venv
+	@deploy/smoke.sh
 
 lint: venv
 	$(BIN)/ruff check

@@ -68,21 +68,17 @@ def test_a_new_project_passes_its_own_test(tmp_path):
 
 @pytest.mark.packaging
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_once_installed(tmp_path, source):
+def test_the_demo_runs_once_installed_from_git(tmp_path):
+    """`make smoke` does the same for the wheel."""
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in filter(None, listed.split("\0")):
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, copy)
-        package = next(tmp_path.glob("*.whl"))
-    else:
-        author = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
-        for step in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
-            run("git", *step, cwd=copy)
-        package = f"git+{copy.as_uri()}"
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
+    for step in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
+        run("git", *step, cwd=copy)
+    package = f"git+{copy.as_uri()}"
     run(sys.executable, "-m", "venv", venv)
     pins = ("--constraint", ROOT / "constraints.txt")
     run(venv / "bin/pip", "install", "--no-compile", *pins, package)
