@@ -21,17 +21,22 @@ def program(name):
 
 
 class Postgres:
-    def __init__(self, folder):
-        self.data = folder / "data"
+    def __init__(self, folder, superuser="handrail", password=None, options="-N 300"):
+        self.data, self._superuser, self._options = folder / "data", superuser, options
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
         if self._user:
             shutil.chown(folder, self._user)
-        self._run("initdb", "--no-sync", "--auth=trust", "--username=handrail", "--encoding=UTF8")
+        auth = ["--auth=trust"]
+        if password:
+            (file := folder / "password").write_text(password)
+            file.chmod(0o644)
+            auth = ["--auth=scram-sha-256", f"--pwfile={file}"]
+        self._run("initdb", "--no-sync", *auth, f"--username={superuser}", "--encoding=UTF8")
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k '' -N 300"
+        options = f"-h 127.0.0.1 -p {self.port} -k '' {self._options}"
         self._run("pg_ctl", "start", "--log", self.data / "log.txt", "--options", options)
 
     def stop(self, mode="immediate"):
@@ -44,7 +49,7 @@ class Postgres:
         return self.url(name)
 
     def url(self, database):
-        return f"postgresql://handrail@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://{self._superuser}@127.0.0.1:{self.port}/{database}"
 
     def _run(self, name, *arguments):
         command = [program(name), "--pgdata", self.data, *arguments]
@@ -52,10 +57,10 @@ class Postgres:
 
 
 @contextmanager
-def running_postgres():
+def running_postgres(**settings):
     # Not under pytest's folder, which only its owner may enter.
     with tempfile.TemporaryDirectory(prefix="handrail-postgres-") as folder:
-        server = Postgres(Path(folder))
+        server = Postgres(Path(folder), **settings)
         server.start()
         try:
             yield server

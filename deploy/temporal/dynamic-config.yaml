@@ -1,0 +1,5 @@
+# Tenants take turns on the task queue.
+matching.enableFairness: [{value: true}]
+# Both save a round trip through the task queue.
+system.enableActivityEagerExecution: [{value: true}]
+system.enableEagerWorkflowStart: [{value: true}]
