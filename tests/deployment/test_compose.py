@@ -146,7 +146,8 @@ def bring_up(compose, held, binary):
     proxy = start_proxy(compose, held)
     for check in [compose.check_health(n) for n in ("postgres", "worker", *GATEWAYS)]:
         check.finish()
-    compose.check_health("proxy").finish()
+    while compose.check_health("proxy").finish(expect=None).code:  # nginx announces no start.
+        assert proxy.process.poll() is None, proxy.err
     return workers, gateways, proxy
 
 
