@@ -26,6 +26,7 @@ router = APIRouter(include_in_schema=False)
 
 # What is encoded goes into a signal, and any signal may be an approval.
 _SCOPES: dict[str, Scope] = {"decode": "read", "encode": "approve"}
+_EMBEDDED_UI = Principal("the embedded UI", frozenset({EVERY_TENANT}), frozenset(_SCOPES.values()))
 _SAFETY = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Vary": "Origin"}
 _CORS = {
     "Access-Control-Allow-Credentials": "true",
@@ -49,9 +50,12 @@ async def codec(request: Request, verb: str) -> Response:
             headers |= _CORS | {"Access-Control-Allow-Origin": origin}
         if request.method == "OPTIONS":
             return Response(status_code=204, headers=headers)
-        await _admit(request, _SCOPES[verb])
+        principal = await _principal(request)
+        given = _parsed(await request.body()).payloads
+        # Temporal's CLI encodes a query's arguments even when there are none.
+        _require(principal, _SCOPES[verb] if given else "read")
         convert = _encoded if verb == "encode" else payloads.opened
-        done = [convert(keyring, each) for each in _parsed(await request.body()).payloads]
+        done = [convert(keyring, each) for each in given]
     except HandrailError as error:  # Here, as the UI can read no refusal that lacks the headers.
         return problem("/codec", status_of(error), str(error), type(error).__name__, headers)
     return JSONResponse({"payloads": [json_format.MessageToDict(p) for p in done]}, 200, headers)
@@ -70,13 +74,7 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.removesuffix(usual_port)}"
 
 
-async def _admit(request: Request, scope: Scope) -> None:
-    if secret := request.path_params.get("secret"):
-        is_local = request.client is not None and request.client.host == LOOPBACK
-        if not (is_local and ui_pass.holds(gateway_of(request).config, secret)):
-            raise Unauthenticated("That address is not the running stack's. Reload the UI.")
-        return
-    principal = await _principal(request)
+def _require(principal: Principal, scope: Scope) -> None:
     if EVERY_TENANT not in principal.tenants or scope not in principal.scopes:
         raise Forbidden(
             f"That takes the scope {scope!r} in every tenant ('*'), "
@@ -86,6 +84,11 @@ async def _admit(request: Request, scope: Scope) -> None:
 
 async def _principal(request: Request) -> Principal:
     gateway = gateway_of(request)
+    if secret := request.path_params.get("secret"):
+        is_local = request.client is not None and request.client.host == LOOPBACK
+        if not (is_local and ui_pass.holds(gateway.config, secret)):
+            raise Unauthenticated("That address is not the running stack's. Reload the UI.")
+        return _EMBEDDED_UI
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return await gateway.verifier.verify(token.strip())
@@ -98,9 +101,9 @@ async def _principal(request: Request) -> Principal:
 
 def _parsed(body: bytes) -> Payloads:
     try:
-        given = {"payloads": from_json(body.decode())["payloads"]}
+        given = {"payloads": from_json(body.decode()).get("payloads")}
         return json_format.ParseDict(given, Payloads(), ignore_unknown_fields=True)
-    except (json_format.ParseError, ValueError, TypeError, KeyError):
+    except (json_format.ParseError, ValueError, TypeError, AttributeError):
         raise ConfigError('Send {"payloads": […]}, as Temporal\'s UI and CLI do.') from None
 
 

@@ -36,8 +36,8 @@ def _fill(db: sa.Connection, source: Store, name: str) -> dict[str, int]:
             counts[table.name] += len(rows)
     # The source is read anew, which also shows whether anything wrote to it meanwhile.
     for table in metadata.sorted_tables:
-        for theirs, ours in zip_longest(_pages(source, table), _pages(db, table), fillvalue=[]):
-            if _comparable(theirs) != _comparable(ours):
+        for theirs, ours in zip_longest(_pages(source, table), _pages(db, table)):
+            if _comparable(theirs or []) != _comparable(ours or []):
                 raise Refused(
                     f"The table `{table.name}` of {source.name} differs from its copy, so nothing "
                     "was copied. Stop every worker and gateway, and try again."

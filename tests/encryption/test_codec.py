@@ -51,6 +51,7 @@ async def test_only_a_principal_of_every_tenant_and_only_the_ui_may_use_the_code
         assert await status("decode", token("read", "default")) == 403
         assert await status("decode", token("read:default")) == 403
         assert await status("encode", token("read start answer")) == 403
+        assert await status("encode", token("read"), {}) == 200
         assert await status("encode", token("approve"), sealed) == 400
         for body in ([], 7, {"payloads": [{"data": 7}]}, {"payloads": "x"}):
             assert await status("decode", token("read"), body) == 400

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import socket
 from functools import partial
 from urllib.parse import quote
 
+import httpx
 import pytest
 from playwright.async_api import async_playwright, expect
 
@@ -19,10 +19,6 @@ pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)> [a link](/nowhere) **bold**"
 PATIENCE_MS = 60_000
-ENCRYPTED = """
-encryption.keys = ["file:key"]
-gateway.port = {port}
-"""
 
 
 @pytest.fixture(params=["plain", "encrypted"])
@@ -32,11 +28,12 @@ def project(request, tmp_path, temporal_server, handrail_stack):
         yield temporal_server.ui_url, handrail_stack
         return
     (tmp_path / "key").write_text(new_key()[0])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (tmp_path / "handrail.toml").write_text(ENCRYPTED.format(port=port))
+    (tmp_path / "handrail.toml").write_text('encryption.keys = ["file:key"]')
     with started(tmp_path, "dev", "--no-worker") as dev:
         url = dev.wait_for("Temporal UI at").split()[-1]
+        codec = dev.wait_for("/v1").split()[-1].replace("/v1", "/codec")
+        for closed in (f"{codec}/decode", f"{codec}/not-the-pass/decode"):
+            assert httpx.post(closed, json={"payloads": []}, trust_env=False).status_code == 401
         yield url, partial(scripted_stack, tmp_path, tmp_path, encryption={"keys": ["file:key"]})
 
 

@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 
 from handrail import Client
 from handrail.cli.main import app
+from handrail.config import EncryptionSettings
+from handrail.encryption.keyring import new_key
 from handrail.errors import Refused
 from handrail.evals.scripted_model import call
 from handrail.store import Store, copying, tables
@@ -15,19 +17,19 @@ from support.shop import Shop
 MANY = [{"id": f"pass {n}", "expires_at": n / 7} for n in range(450)]
 
 
-async def move(stack, url):
+async def move(stack, **settings):
     await stack.stop_worker()
-    with closing(Store(url)) as target:
+    stack.config = stack.config.model_copy(update=settings)
+    with closing(Store.of(stack.config)) as target:
         rows = await copying.copy(stack.client.store, target)
     await stack.client.close()
-    stack.config = stack.config.model_copy(update={"store": url})
     stack.client = Client(stack.config, app=stack.app, patience=90)
     await stack.start_worker()
     return rows
 
 
 @pytest.mark.postgres
-async def test_an_open_run_goes_on_in_postgresql_and_then_in_sqlite_again(
+async def test_an_open_run_goes_on_in_postgresql_and_then_in_sqlite_under_a_key(
     handrail_stack, postgres, tmp_path
 ):
     shop = Shop()
@@ -38,13 +40,15 @@ async def test_an_open_run_goes_on_in_postgresql_and_then_in_sqlite_again(
         await stack.request(run)
         await stack.client.store.write(lambda db: db.execute(tables.spent_passes.insert(), MANY))
 
-        for url in (postgres.new_database(), f"sqlite:///{tmp_path / 'back.db'}"):
-            rows = await move(stack, url)
+        (key := tmp_path / "key").write_text(new_key()[0])
+        back = f"sqlite:///{tmp_path / 'back.db'}"
+        encrypted = EncryptionSettings(keys=[f"file:{key}"])
+        for url, encryption in ((postgres.new_database(), None), (back, encrypted)):
+            rows = await move(stack, store=url, encryption=encryption)
             assert (rows["runs"], rows["spent_passes"]) == (2, len(MANY))
             assert await stack.client.receipt(ended.run.id) == ended
             decided = await stack.approve(run)
-            await stack.until(run, lambda now, old=decided: now.ended or now.requests != (old,))
-            await stack.until(run, lambda now: now.ended or now.requests)
+            await stack.until(run, lambda r, old=decided: r.ended or r.requests not in ((), (old,)))
 
         receipt = await stack.finish(run)
         assert (receipt.run.status, receipt.run.goal) == ("succeeded", "\ufdd0Second é")
