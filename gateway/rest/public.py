@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Request, Response
 
 from handrail.errors import HandrailError, Unavailable
-from handrail.gateway import codec
 from handrail.gateway.problems import DOCUMENTED
 from handrail.gateway.rest.bodies import Delivery
 from handrail.gateway.routing import OpenRoute, gateway_of
@@ -14,8 +13,6 @@ from handrail.store import runs
 
 probes = APIRouter(tags=["Probes"], responses=DOCUMENTED)
 callbacks = APIRouter(tags=["Callbacks"], responses=DOCUMENTED, route_class=OpenRoute)
-
-probes.include_router(codec.router)
 
 _PROBE_SECONDS = 5
 

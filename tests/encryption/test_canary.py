@@ -115,7 +115,7 @@ async def test_no_content_is_at_rest_in_temporal_or_the_store_and_every_verb_sti
         await client.answer(run.id, question.id, f"this {word}")
         approval = await stack.request(run)
         assert word in (await handle(stack, run).query("status"))["goal"]
-        assert word in (await client.stuck())[0].why
+        assert any(word in each.why for each in await client.stuck() if each.run.id == run.id)
         attributes = (await handle(stack, run).describe()).search_attributes
         assert attributes["HandrailStatusText"] == ["waiting: approval"]
         with pytest.raises(WorkflowUpdateFailedError) as refused:

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from handrail.cli.main import app
 from handrail.config import Config
 from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.errors import ConfigError
+from handrail.vault import Vault
 
 
 def keyring_in(folder, data):
@@ -26,6 +28,11 @@ def test_a_new_key_loads_however_it_was_saved_and_a_wrong_one_is_never_quoted(tm
     with pytest.raises(ConfigError, match="key is not a key") as raised:
         keyring_in(tmp_path, key[:30].encode())
     assert key[:10] not in str(raised.value)
+
+
+def test_a_key_is_scrubbed_like_any_secret(keys):
+    vault = Vault(Config.parse({"encryption": {"keys": ["env:NEW"]}}))
+    assert vault.scrub(f"NEW={os.environ['NEW']}") == "NEW=[secret]"
 
 
 def test_only_what_is_whole_opens_and_only_for_its_purpose():

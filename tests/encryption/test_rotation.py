@@ -10,7 +10,7 @@ from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.encryption.rotation import rotate
 from handrail.evals.scripted_model import call
 from handrail.store import Store, rekeying, tables
-from support.shop import Shop, eventually
+from support.shop import Shop, eventually, handle
 
 REFUND = [call("refund", order=7), "Refunded. " * 500]
 
@@ -21,8 +21,8 @@ def with_keys(stack, *names):
     return stack.config.model_copy(update={"encryption": encryption})
 
 
-async def failing_task(client):
-    return next((each for each in await client.stuck() if each.cause == "workflow_task"), None)
+async def failing_task(client, cause="workflow_task"):
+    return next((each for each in await client.stuck() if each.cause == cause), None)
 
 
 async def deploy(stack, *names):
@@ -101,7 +101,7 @@ async def test_rekeying_leaves_alone_what_a_worker_has_changed_since_it_was_read
 
 
 @pytest.mark.slow
-async def test_a_signal_under_a_key_that_is_lost_does_not_end_a_run_for_good(handrail_stack, keys):
+async def test_a_key_that_is_lost_or_late_does_not_end_a_run_for_good(handrail_stack, keys):
     shop = Shop()
     async with handrail_stack(shop.agent(), REFUND, encryption={"keys": ["env:NEW"]}) as stack:
         run = await stack.start()
@@ -114,5 +114,15 @@ async def test_a_signal_under_a_key_that_is_lost_does_not_end_a_run_for_good(han
         await stranger.get_workflow_handle(run.id).terminate()
         await stack.until(run, lambda now: now.ended)
         await stack.client.resume(run.id)
+        request = await stack.request(run)
+
+        # The store moves on to a key that the worker does not have yet.
+        async with Client(with_keys(stack, "OLD", "NEW"), app=stack.app) as hasty:
+            await rekeying.rekey(hasty.store)
+            await handle(stack, run).signal("approve", request.id)
+            stuck = await eventually(lambda: failing_task(hasty, "activity"))
+            assert f"key {keys['OLD']}, and this process has only" in stuck.why
+        await deploy(stack, "OLD", "NEW")
         assert (await stack.finish(run, approve=True)).run.status == "succeeded"
         assert shop.done == [("refund", 7, 500)]
+        await stack.client.close()
