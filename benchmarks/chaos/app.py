@@ -5,7 +5,7 @@ import os
 import httpx
 
 from benchmarks.chaos.plan import WRITE_SECONDS
-from handrail import Agent, App, Budget, Context, NotPerformed, tool
+from handrail import Agent, App, Context, NotPerformed, tool
 
 _http = httpx.AsyncClient(base_url=os.environ["RECEIVER_URL"], timeout=None, trust_env=False)
 _TIMEOUT = f"{WRITE_SECONDS}s"
@@ -61,6 +61,5 @@ app = App(
         model="small",
         instructions="Book what the job says.",
         tools=[look_up, idempotent, reconciled, plain, business_key],
-        budget=Budget(steps=30),
     )
 )

@@ -74,8 +74,11 @@ class Service:
                 try:
                     await self._follow()
                     self.crashes += self.ready.is_set()
-                finally:
+                except BaseException:
                     self.kill()
+                    raise
+                finally:
+                    self.ready.clear()
                     await self.process.wait()
 
     async def _follow(self) -> None:

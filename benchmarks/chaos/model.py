@@ -1,5 +1,6 @@
 """The model's script. It keeps its own bills, and fails when told to."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from decimal import Decimal
@@ -12,6 +13,8 @@ from handrail.evals.scripted_model import Fail, Request, Say, Turn, call
 OUTPUT_TOKENS = 256
 OUTPUT_PRICE = Decimal(100)
 CALL_COST = OUTPUT_TOKENS * OUTPUT_PRICE / 1_000_000
+
+_PATIENCE_SECONDS = 2
 
 
 class Clerk:
@@ -44,6 +47,8 @@ class Clerk:
         owed = [write for write in job.writes if f"booked {write.ref};" not in results]
         if not owed or "Rejected by" in results:
             return Say("Done.", usage=usage)
+        if "not known yet" in request.results[-1]:  # Another run's doubt holds the invoice.
+            time.sleep(_PATIENCE_SECONDS)
         return Say(calls=[call(w.tool, ref=w.ref, cents=w.cents) for w in owed], usage=usage)
 
 
