@@ -19,8 +19,9 @@ from handrail.activities import tracing
 from handrail.activities.session import Session
 from handrail.context import Context
 from handrail.engine.state import PendingCall
-from handrail.errors import NotPerformed
+from handrail.errors import NotPerformed, NotRepeatable
 from handrail.pinning import current_tool
+from handrail.store.ledger import STOPPED
 from handrail.text import clip
 from handrail.tools import Tool
 from handrail.units import format_duration
@@ -46,6 +47,7 @@ class Returned:
         if self.error is None:
             return clip(vault.scrub(self._value_text), limits.TOOL_OUTPUT_BYTES)
         message, kind = _safely(str, self.error), type(self.error).__name__
+        kind = STOPPED if isinstance(self.error, NotRepeatable) else kind
         text = message if self.declined and message else f"{kind}: {message}".removesuffix(": ")
         return clip(vault.scrub(text), limits.ERROR_BYTES)
 

@@ -80,7 +80,7 @@ async def _doubt(session: Session, call: PendingCall, seen: Effect) -> None:
         return await defer_to(session, call, row)
     try:
         tool = todays_tool(session, call)
-        repeatable = tool.idempotent and session.state.terms(call).idempotent
+        repeatable = tool.idempotent and session.state.terms(call).idempotent and not row.stopped
         reconcilable = tool.reconcile is not None
     except Refused:
         repeatable = reconcilable = False

@@ -14,18 +14,32 @@ from handrail.engine.state import PendingCall
 from handrail.errors import InvalidArguments, Refused
 from handrail.suspending import Resumption, Suspend, Why
 from handrail.text import byte_size, clip, one_line, storable, to_json
+from handrail.tools import Tool
 
 _PACE_SECONDS = (0.2, 3600)
 
 
 def hook_of(session: Session, call: PendingCall) -> tuple[Callable[..., Any], list[Any], float]:
     """The tool's `resume`, its arguments and its time-out. Raises `Refused`."""
-    tool = todays_tool(session, call)
     assert call.suspended
+    tool = _tool(session, call)
     if tool.resume is None:
         raise Refused(f"{call.tool} no longer has a `resume` hook.")
     resumption = Resumption(state=call.suspended.state, why=_why(session, call), answer=call.answer)
     return tool.resume, [call.arguments, resumption], tool.seconds
+
+
+def _tool(session: Session, call: PendingCall) -> Tool:
+    """Work that is under way must still be followed, and stopped, when its tool's terms change."""
+    try:
+        return todays_tool(session, call)
+    except Refused:
+        agent = session.services.app.agents.get(session.state.start.agent.name)
+        tool = agent.toolbox.get(call.tool) if agent else None
+        only_follows = call.suspended and (call.suspended.repeatable or session.state.cancel)
+        if tool and only_follows and tool.queue == session.state.terms(call).queue:
+            return tool
+        raise
 
 
 def _why(session: Session, call: PendingCall) -> Why:
@@ -55,7 +69,7 @@ def take(session: Session, call: PendingCall, returned: Returned, **entry: Any) 
 def _event(
     session: Session, call: PendingCall, asked: Suspend, entry: dict[str, Any]
 ) -> ev.CallSuspended:
-    if call.undo or todays_tool(session, call).resume is None:
+    if call.undo or _tool(session, call).resume is None:
         raise Refused("only a tool with a `resume` hook can be")
     if session.state.cancel:
         raise Refused("the run was cancelled, and its work may still go on")

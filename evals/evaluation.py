@@ -11,6 +11,7 @@ from typing import Any
 from handrail import pinning
 from handrail.agents import App
 from handrail.config import Config
+from handrail.connectors.binding import bound
 from handrail.engine.events import Actor
 from handrail.errors import ConfigError, NotFound, choices
 from handrail.evals import own_scorers
@@ -52,6 +53,7 @@ async def evaluate(
         scorers: Your own, for every case, each as `module:function`.
         server_root: The folder of a development server to use, in place of a new one.
     """
+    app = bound(config, app)
     if not cases or not variants or min(repeat, concurrency) < 1:
         raise ConfigError("An evaluation needs a case, a variant, and counts from 1 up.")
     if recorded_model and list(variants) != [TODAY]:

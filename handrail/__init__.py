@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from handrail.context import Context
     from handrail.diff import Diff
     from handrail.errors import HandrailError, NotPerformed
+    from handrail.suspending import Resumption, Suspend
     from handrail.tools import Tool, tool
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "Diff",
     "HandrailError",
     "NotPerformed",
+    "Resumption",
+    "Suspend",
     "Tool",
     "connector",
     "tool",
@@ -37,6 +40,8 @@ _HOMES = {
     "Diff": "diff",
     "HandrailError": "errors",
     "NotPerformed": "errors",
+    "Resumption": "suspending",
+    "Suspend": "suspending",
     "Tool": "tools",
     "connector": "agents",
     "tool": "tools",

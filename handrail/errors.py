@@ -43,6 +43,11 @@ class NotPerformed(HandrailError):
     """
 
 
+class NotRepeatable(HandrailError):
+    """Raise this from a write that someone stopped: its outcome is unknown, and even if it is
+    idempotent, it is not tried again without the word of `reconcile` or a person."""
+
+
 def choices(given: str, known: Iterable[str]) -> str:
     """The sentence that follows "no such name": a likely spelling, or what there is."""
     names = sorted(known)

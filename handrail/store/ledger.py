@@ -17,6 +17,7 @@ UNSETTLED: tuple[EffectState, ...] = ("in_flight", "unknown")
 HOLDING: tuple[EffectState, ...] = (*UNSETTLED, "succeeded")
 WORKER_LOST = "Its worker was lost before it reported back"
 ERASED = "erased"
+STOPPED = "Stopped"
 _JSON = ("arguments", "result", "late")
 _IS_CURRENT = (effects.c.key == sa.bindparam("of_key")) & (effects.c.retired == 0)
 _ALL = sa.select(effects).order_by(effects.c.entered_at)
@@ -61,6 +62,11 @@ class Effect(Value):
     def erased(self) -> bool:
         """Its run was pruned. It still holds its key, but has no arguments and no result."""
         return self.owner.partition(" ")[0] == ERASED
+
+    @property
+    def stopped(self) -> bool:
+        """Its tool raised `NotRepeatable`."""
+        return self.result.text.partition(":")[0] == STOPPED
 
     def doubt(self) -> OutcomeUnknown:
         return OutcomeUnknown(

@@ -1,6 +1,8 @@
 import asyncio
+from dataclasses import replace
 
-from handrail import NotPerformed, tool
+from handrail import App, NotPerformed, tool
+from handrail.errors import NotRepeatable
 from handrail.evals.scripted_model import call
 from handrail.store import ledger
 from handrail.suspending import Suspend
@@ -43,7 +45,8 @@ async def test_a_suspended_write_asks_and_is_polled_across_a_restart_but_entered
         await eventually(lambda: len(job.heard) > 2)
         await stack.stop_worker()
         job.ready = True
-        await stack.start_worker()
+        stricter = replace(job.agent.tools[0], effect="irreversible")
+        await stack.start_worker(App(agent(stricter)))
         receipt = await stack.finish(run)
         assert (outcomes(receipt), told(stack)) == ([("export", "ok")], ["exported"])
         assert (job.started, job.heard[0], set(job.heard[1:])) == (
@@ -92,3 +95,19 @@ async def test_going_on_with_a_write_is_never_repeated_blindly(handrail_stack):
         await stack.client.resume(run.id)
         await stack.until(run, lambda run: "unknown outcome" in run.status_text)
         assert (job.started, len(job.heard)) == (1, 1)
+
+
+async def test_a_write_that_was_stopped_is_not_repeated_though_it_is_idempotent(handrail_stack):
+    class Dropped(NotRepeatable):
+        pass
+
+    tries = []
+
+    @tool(effect="write", idempotent=True)
+    def export() -> str:
+        tries.append(1)
+        raise Dropped("An operator dropped the job.")
+
+    async with handrail_stack(agent(export), SCRIPT) as stack:
+        request = await stack.request(await stack.start())
+        assert (request.kind, tries) == ("unknown_outcome", [1])
