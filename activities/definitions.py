@@ -21,8 +21,8 @@ from handrail.engine.protocol import Handoff, Interruption, Launch, Order, Progr
 from handrail.errors import ConfigError, HandrailError, NotFound
 from handrail.evidence.signing import decision_keys
 from handrail.pinning import pin
-from handrail.starting import enrol
-from handrail.store import journal, runs
+from handrail.starting import enrol, first_launch
+from handrail.store import journal
 from handrail.text import one_line
 
 HEARTBEAT_SECONDS = 0.5
@@ -62,7 +62,7 @@ class Activities:
             await self._services.store.write(flag)
 
     @activity.defn(name=protocol.ENROL)
-    async def enrol(self, order: Order) -> Launch | None:
+    async def enrol(self, order: Order) -> Launch:
         """Make a run of a schedule's firing."""
         services = self._services
         async with self._guarded():
@@ -78,7 +78,7 @@ class Activities:
                 origin=ev.Origin(kind="schedule", source=order.schedule),
             )
             await services.store.write(enrol, services.config, start)
-            return await services.store.read(runs.launch_of, start.run_id)
+            return await services.store.read(first_launch, services.config, start.run_id)
 
     async def _proceed(self, handoff: Handoff, *, writing: bool) -> Progress:
         info = activity.info()

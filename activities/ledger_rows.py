@@ -85,7 +85,8 @@ async def _doubt(session: Session, call: PendingCall, seen: Effect) -> None:
     except Refused:
         repeatable = reconcilable = False
     abilities = {"call": call.id, "repeatable": repeatable, "reconcilable": reconcilable}
-    return session.record(row.doubt().model_copy(update=abilities))
+    suspended = call.suspended is not None or bool(call.doubt and call.doubt.of.suspended)
+    return session.record(row.doubt().model_copy(update=abilities | {"suspended": suspended}))
 
 
 async def take_late_result(session: Session) -> None:

@@ -201,13 +201,13 @@ class Session:
 
         def has_news(glance: Glance) -> bool:
             signalled = glance.signalled_at == self._handed_at
-            return bool(glance.cancel) or (signalled and not self.signalled)
+            return glance.cancelled or (signalled and not self.signalled)
 
-        lookout = self.services.store.lookout
+        store = self.services.store
         while not self.cancel_flag:
-            with suppress(Unavailable):
-                if glance := await lookout.until(self.state.id, has_news, hurry=False):
-                    self._note(journal.Flags.of(glance))
+            with suppress(Unavailable, journal.Superseded):
+                await store.lookout.until(self.state.id, has_news, hurry=False)
+                self._note(await store.read(journal.check, self.writer))
 
     async def pass_on_live(self) -> None:
         store, shown = self.services.store, ""

@@ -38,6 +38,9 @@ _LISTED_EFFECTS = 50
 async def proceed(session: Session, *, writing: bool) -> Next:
     """With `writing`, do one write and nothing else. Without, do anything but a write."""
     state = session.state
+    arrived = state.unserved is not None and _serves(session, state.unserved)
+    if arrived:
+        session.record(ev.Served())
     await _catch_up(session)
     share = _Share(session, writing=writing)
     while True:
@@ -47,7 +50,8 @@ async def proceed(session: Session, *, writing: bool) -> Next:
         step = session.wait or policy.next_step(state, time.time())
         if isinstance(step, policy.Wait | policy.Close):
             return await _rest(session, step)
-        if not share.take(step):
+        # An arrival is reported before any work, which may take hours.
+        if arrived or not share.take(step):
             return Next(
                 do="write" if policy.may_write(state, step) else "advance",
                 summary=_summary(session, step),
@@ -102,8 +106,6 @@ def _serves(session: Session, queue: str) -> bool:
 
 
 async def _catch_up(session: Session) -> None:
-    if session.state.unserved and _serves(session, session.state.unserved):
-        session.record(ev.Served())
     if (attempt := activity.info().attempt) > 1 and not session.state.end:
         session.record(ev.WorkerLost(attempt=attempt - 1))
     if session.was_reset and not session.state.end:

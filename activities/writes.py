@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
@@ -67,8 +68,8 @@ async def go_on(session: Session, call: PendingCall) -> None:
         return await ledger_rows.defer_to(session, call, row)
     until = time.time() + seconds
     if not suspended.repeatable:
-        seen = row
-        if not (row := await session.transact(lambda db: ledger.extend(db, seen, until))):
+        extend = partial(ledger.extend, seen=row, deadline=until)
+        if not (row := await session.transact(extend, despite_cancel=bool(session.state.cancel))):
             return None
     return await _perform(session, call, row, hook, arguments, until)
 

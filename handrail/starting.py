@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from handrail.config import Config
 from handrail.engine.chain import Entry, Head
 from handrail.engine.events import Started
-from handrail.engine.fold import fold
+from handrail.engine.fold import begin, fold
 from handrail.engine.protocol import WORKFLOW, Launch
 from handrail.engine.state import State
 from handrail.engine.views import view
@@ -26,13 +26,25 @@ def enrol(
 ) -> str:
     """Store a new run's row. Returns its id, or that of the run which already holds `key`."""
     entry = Entry.of(start, at=time.time(), salt=secrets.token_hex(16))
-    launch = Launch(
+    launch = _launch(config, start, entry)
+    return runs.create(db, view(begin(start, entry.at)), launch, key=key, digest=digest)
+
+
+def first_launch(db: Connection, config: Config, run_id: str) -> Launch:
+    """An enrolled run's, even if it has long been under way: a reset may go back that far."""
+    if launch := runs.launch_of(db, run_id):
+        return launch
+    entry = journal.committed(db, run_id)[0].entry
+    return _launch(config, fold([entry]).start, entry)
+
+
+def _launch(config: Config, start: Started, entry: Entry) -> Launch:
+    return Launch(
         about=one_line(f"{start.agent.name}: {start.goal}", 300),
         entries=(entry,),
         lost_after=config.lost_after,
         needs_slot=slots_for(config, start) is not None,
     )
-    return runs.create(db, view(fold([entry])), launch, key=key, digest=digest)
 
 
 def slots_for(config: Config, start: Started) -> int | None:

@@ -51,7 +51,8 @@ def _update(db: Connection, prefix: str, after: int) -> tuple[Update, lookout.Gl
     glance = lookout.glances(db, [run.id])[run.id]
     links = journal.committed(db, run.id, after=after) if glance.seq > after else []
     events = [Moment.of(link) for link in links]
-    return Update(run=run, events=events, live=glance.live or "", waiting=waiting), glance
+    live = journal.live(db, run.id) if glance.live else ""
+    return Update(run=run, events=events, live=live, waiting=waiting), glance
 
 
 def _with_waiting(db: Connection, prefix: str) -> tuple[Run, list[Run]]:

@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from sqlalchemy import Connection
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionStatus, WorkflowHistory
 from temporalio.service import RPCError
 
 from handrail import histories
+from handrail.activities import endings
 from handrail.activities.services import Services, log
 from handrail.encryption.keyring import Undecryptable
 from handrail.engine import events as ev
@@ -28,7 +29,10 @@ _START_GRACE_SECONDS = 3  # Its own client is probably still starting it.
 # Temporal's index lags, and clocks differ. Only now and then is the longest lag allowed for.
 _USUAL_LAG_SECONDS, _LONGEST_LAG_SECONDS = 3, 30
 _SWEEP_SECONDS = 600
-_ORDERLY = (WorkflowExecutionStatus.COMPLETED, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+_ORDERLY: tuple[int, ...] = (
+    WorkflowExecutionStatus.COMPLETED,
+    WorkflowExecutionStatus.CONTINUED_AS_NEW,
+)
 
 
 async def wake_unserved(services: Services, queues: Collection[str]) -> None:
@@ -68,7 +72,7 @@ class Reconciler:
         since = self._listed_until - _USUAL_LAG_SECONDS
         if thorough := began - self._checked_until > _LONGEST_LAG_SECONDS:
             since = self._checked_until - _LONGEST_LAG_SECONDS
-        listed = set()
+        listed: set[tuple[str, int]] = set()
         async for info in self._changed_since(since):
             listed.add(mark := (info.execution.run_id, info.status))
             if mark not in self._dealt_with:
@@ -116,20 +120,26 @@ class Reconciler:
         history = await histories.fetch(self._temporal, run.id, execution)
         if history is None:
             return
-        latest = info.status not in _ORDERLY and not run.ended
-        if latest and await histories.latest_execution(self._temporal, run.id) == execution:
-            try:
-                recording = histories.read(history)
-            except BrokenChain as error:
-                log.error("Run %s cannot be corrected: %s", run.id, error)
-            else:
-                if recording.state:
-                    await self._close(
-                        view(recording.state), [*recording.links.values()], recording.head
-                    )
+        if info.status not in _ORDERLY and not run.ended:
+            await self._close_as_recorded(run.id, execution, history)
         started = info.start_time.ToMicroseconds() / 1e6
         data = histories.to_bytes(history)
         await self._store.write(archive.keep, run.id, execution, started, data)
+
+    async def _close_as_recorded(
+        self, run_id: str, execution: str, history: WorkflowHistory
+    ) -> None:
+        try:
+            recording = histories.read(history)
+        except BrokenChain as error:
+            return log.error("Run %s cannot be corrected: %s", run_id, error)
+        while recording.state:
+            seen = await self._store.read(journal.head_of, run_id)
+            if await histories.latest_execution(self._temporal, run_id) != execution:
+                break
+            links = [*recording.links.values()]
+            if await self._close(view(recording.state), links, recording.head, seen):
+                break
 
     async def _close_vanished(self) -> None:
         """Runs whose workflow was deleted, or closed and expired while no worker was up."""
@@ -137,24 +147,29 @@ class Reconciler:
             if await histories.latest_execution(self._temporal, run_id):
                 continue
             state, head = await self._store.read(stored_position, run_id)
+            if await histories.latest_execution(self._temporal, run_id):  # Resumed just now.
+                continue
             error = "Its workflow is no longer in Temporal. `handrail resume` goes on with it."
             end = ev.Finished(status="failed", error=error, cause="terminated")
             entry = Entry.of(end, at=time.time(), salt=head.hash[:32])
             if not state.end:
                 links = extend(head, [entry])
-                await self._close(view(fold([entry], state)), links, links[0].head)
+                await self._close(view(fold([entry], state)), links, links[0].head, head)
 
-    async def _close(self, run: Run, links: list[Link], head: Head) -> None:
-        def correct(db: Connection) -> str | None:
-            journal.close(db, run.id, links, head)
-            commits.publish(db, self._services.config, run)
-            return runs.first_in_queue(db, run.tenant)
+    async def _close(self, run: Run, links: list[Link], head: Head, seen: Head) -> bool:
+        """False if the run has moved on from `seen`: another worker may have been first."""
 
-        next_in_queue = await self._store.write(correct)
-        parent = run.origin.source if run.origin and run.origin.kind == "child" else None
-        for waiting in filter(None, (next_in_queue, parent)):
-            await self._services.wake(waiting)
+        def correct(db: Connection) -> bool:
+            if unmoved := journal.head_of(db, run.id) == seen:
+                journal.close(db, run.id, links, head)
+                commits.publish(db, self._services.config, run)
+            return unmoved
+
+        if not await self._store.write(correct):
+            return False
+        await endings.announce(self._services, run)
         for child in await self._store.read(runs.search, statuses=OPEN, parent=run.id):
             with suppress(RPCError):
                 payload = {"channel": "parent", "reason": f"its parent {run.id} was terminated"}
                 await self._temporal.get_workflow_handle(child.id).signal("cancel", payload)
+        return True

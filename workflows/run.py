@@ -54,6 +54,7 @@ class RunWorkflow:
         self.inbox: deque[tuple[str, Sequence[Any]]] = deque()
         self.unsent: list[Entry] = []
         self.woken = False
+        self.losses = 0
         self.cancelled_in_temporal = False
 
     @workflow.run
@@ -126,7 +127,9 @@ class RunWorkflow:
         try:
             progress: Progress = await running
         except ActivityError as error:
-            return self.unserved(step) if _never_began(error) else self.give_up(error)
+            return self.unserved(step, error) if _found_no_worker(error) else self.give_up(error)
+        if step.queue != MAIN_QUEUE and not self.state.unserved:
+            self.losses = 0
         self.head, self.unsent = progress.head, []
         fold(progress.entries, self.state)
         if progress.child:
@@ -183,7 +186,12 @@ class RunWorkflow:
         except (ActivityError, ApplicationError, TimedOut):
             return False
 
-    def unserved(self, step: Next) -> Next:
+    def unserved(self, step: Next, error: ActivityError) -> Next:
+        if error.cause and error.cause.__cause__:  # An earlier attempt had begun.
+            self.losses += 1
+            self.record(ev.WorkerLost(attempt=self.losses))
+            if self.losses >= RETRIES.maximum_attempts:
+                return self.give_up(error)
         if self.state.unserved != step.queue:
             self.record(ev.Unserved(queue=step.queue))
         return step
@@ -292,7 +300,7 @@ class RunWorkflow:
         return view(self.state)
 
 
-def _never_began(error: ActivityError) -> bool:
+def _found_no_worker(error: ActivityError) -> bool:
     return isinstance(error.cause, TimedOut) and error.cause.type == TimeoutType.SCHEDULE_TO_START
 
 

@@ -283,6 +283,8 @@ class OutcomeUnknown(Event):
     repeatable: bool = False
     reconcilable: bool = False
     generation: int = 0
+    suspended: bool = False
+    """Its work may go on elsewhere past any deadline."""
 
 
 class Reconciled(Event):

@@ -189,7 +189,7 @@ def _switched(state: State, switch: ev.ModelSwitched) -> None:
 def _reconciled(state: State, event: ev.Reconciled) -> None:
     doubt = state.call(event.call).doubt
     assert doubt
-    if event.happened is None:
+    if event.happened is None or (doubt.of.suspended and not event.happened):
         doubt.tool_said = "cannot tell"
     elif not event.happened and event.early:
         doubt.tool_said = "not yet"

@@ -298,11 +298,12 @@ def _wind_down(state: State, cancel: ev.CancelRequested) -> Step:
     if not state.calls:
         return Undo() if cancel.undo else Record(cancelled(cancel))
     call = state.calls[0]
-    if call.suspended:
+    # Only an undo waits for a worker that is not there.
+    if call.suspended and not state.unserved:
         return GoOn(call)
     if doubt := call.doubt:
         unasked = doubt.of.reconcilable and doubt.tool_said == "nothing" and doubt.happened is None
-        return Reconcile(call) if unasked and not call.undo else Settle(call)
+        return Reconcile(call) if unasked and not (call.undo or state.unserved) else Settle(call)
     if call.problem:
         return _give_up(call, call.problem)
     if call.undo:

@@ -27,6 +27,7 @@ class Batches:
         self._draining: set[asyncio.Task[None]] = set()
 
     async def write(self, work: Work) -> Any:
+        """It is carried out even if the caller is cancelled, as later writes may rest on it."""
         self._waiting.append(job := _Job(work, asyncio.get_running_loop().create_future()))
         self._draining = {task for task in self._draining if not task.done()}
         if len(self._draining) < self._lanes:
@@ -35,9 +36,8 @@ class Batches:
 
     async def _drain(self) -> None:
         while self._waiting:
-            taken = (self._waiting.popleft() for _ in range(min(len(self._waiting), self._most)))
-            if batch := [job for job in taken if not job.result.cancelled()]:
-                await self._run(batch)
+            size = min(len(self._waiting), self._most)
+            await self._run([self._waiting.popleft() for _ in range(size)])
 
     async def _run(self, batch: list[_Job]) -> None:
         at_work: _Job | None = None

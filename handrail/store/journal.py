@@ -51,11 +51,6 @@ class Flags:
     cancel: CancelRequested | None
     signalled_at: int | None
 
-    @classmethod
-    def of(cls, row: Any) -> "Flags":
-        cancel = CancelRequested.model_validate_json(row.cancel) if row.cancel else None
-        return cls(cancel, row.signalled_at)
-
 
 @dataclass(frozen=True)
 class Opened:
@@ -123,7 +118,8 @@ def check(db: sa.Connection, writer: Writer) -> Flags:
     row = _row(db, writer.run_id)
     if row.fence != writer.fence:
         raise Superseded(writer.run_id)
-    return Flags.of(row)
+    cancel = CancelRequested.model_validate_json(row.cancel) if row.cancel else None
+    return Flags(cancel, row.signalled_at)
 
 
 def stage(db: sa.Connection, run_id: str, links: Sequence[Link]) -> None:

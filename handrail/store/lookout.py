@@ -22,12 +22,15 @@ class Glance(NamedTuple):
     waiting_for: str | None
     seq: int
     live: str | None
-    cancel: str | None
+    """As stored, so that one run under a missing key does not hide the others."""
+    cancelled: bool
     signalled_at: int | None
 
 
 _GLANCES = (
-    sa.select(runs.c.id, *((runs.c.get(name, journals.c.get(name))) for name in Glance._fields))
+    sa.select(runs.c.id, runs.c.status, runs.c.waiting_for, journals.c.seq)
+    .add_columns(sa.type_coerce(journals.c.live, sa.Text), journals.c.cancel.is_not(None))
+    .add_columns(journals.c.signalled_at)
     .join(journals, journals.c.run_id == runs.c.id)
     .where(runs.c.id.in_(sa.bindparam("ids", expanding=True)))
 )

@@ -104,7 +104,7 @@ async def is_closed(stack, run):
 async def save_the_rest(client, target):
     (approved,) = await client.ls(text="approved")
     await client.bundle(approved.id, target / "approved.bundle")
-    await client.export([approved.id], target / "approved.case.yaml")
+    await client.export([approved.id], target / "cases")
     for name, keyring in (("store.db", None), ("encrypted.db", saved.KEYRING)):
         with closing(Store(f"sqlite:///{target / name}", keyring)) as store:
             await copy(client.store, store)

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowHistory
 
 from handrail import histories
 from handrail.connectors.lock import Lock
-from handrail.evals.case_files import read
+from handrail.evals.case_files import read_all
 from handrail.evidence.verifying import verify
 from handrail.store import Store, journal, runs
 from handrail.workflows.replay import replay
@@ -85,6 +85,6 @@ async def test_the_encrypted_store_holds_the_same(folder, tmp_path):
 
 async def test_the_bundle_verifies_and_the_case_and_the_lock_file_load(folder):
     assert (await verify(folder / "approved.bundle")).status == "intact"
-    assert read(folder / "approved.case.yaml").goal == "approved"
+    assert [case.goal for case in read_all([folder / "cases"]).values()] == ["approved"]
     grant = Lock.read(folder / "files.lock.json").granted["edit"].grant
     assert (grant.pin, grant.limit["path"].within) == ({"mode": "safe"}, "docs")

@@ -10,7 +10,7 @@ from handrail.evals.scripted_model import call
 from handrail.starting import enrol
 from handrail.store import archive
 from handrail.waiting import callbacks, poll, sleep
-from support.shop import Shop, agent, events, eventually, handle, outcomes, told
+from support.shop import Shop, agent, events, eventually, handle, outcomes, reset, told
 
 ASK = call("ask_human", question="Go on?")
 
@@ -372,6 +372,9 @@ async def test_a_schedule_starts_runs_until_it_is_deleted(handrail_stack):
         assert not (await stack.client.replay(run.id))[0].error
         with pytest.raises(NotFound):
             await stack.client.unschedule(name)
+
+        await reset(stack, run, 0)
+        await eventually(lambda: stack.client.ls(status="waiting_human", id_prefix=run.id))
 
 
 async def test_a_resume_with_no_worker_up_shows_as_queued_and_can_be_cancelled(handrail_stack):

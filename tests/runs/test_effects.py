@@ -2,13 +2,11 @@ import asyncio
 import threading
 
 import pytest
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from handrail import Client, Context, NotPerformed, tool
 from handrail.errors import Refused
 from handrail.evals.scripted_model import Call, call
-from support.shop import Shop, agent, events, eventually, handle, outcomes, told
+from support.shop import Shop, agent, events, eventually, handle, outcomes, reset, told
 
 
 async def test_an_identical_irreversible_call_happens_once_and_asks_once(handrail_stack):
@@ -336,27 +334,9 @@ async def test_undo_goes_in_reverse_order_and_records_what_it_could_not_undo(han
         assert [change.arguments.get("order") for change in again.changes] == [7, None]
 
 
-async def reset(stack, run, task, **options):
-    """Reset the run to its `task`th workflow task."""
-    history = await handle(stack, run).fetch_history()
-    tasks = [
-        e.event_id for e in history.events if e.HasField("workflow_task_completed_event_attributes")
-    ]
-    await stack.services.temporal.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace="default",
-            workflow_execution=WorkflowExecution(workflow_id=run.id),
-            workflow_task_finish_event_id=tasks[task],
-            request_id=run.id,
-            reason="test",
-            **options,
-        )
-    )
-
-
 @pytest.mark.parametrize(
     ("task", "options"),
-    [(0, {}), (3, {}), (4, {}), (5, {}), (3, {"reset_reapply_exclude_types": [1]})],
+    [(0, {}), (1, {}), (2, {}), (3, {}), (1, {"reset_reapply_exclude_types": [1]})],
 )
 @pytest.mark.parametrize("dedupe", [True, False])
 async def test_a_reset_to_before_a_refund_pauses_and_refunds_nothing(

@@ -1,7 +1,7 @@
 import pytest
 from temporalio import activity
 
-from handrail import tool
+from handrail import Context, Suspend, tool
 from handrail.errors import ConfigError
 from handrail.evals.scripted_model import call
 from support.shop import Shop, agent, outcomes
@@ -17,7 +17,8 @@ async def test_a_bound_tool_runs_only_on_its_queue_and_a_run_says_when_nobody_is
         return what
 
     @tool(effect="read", queue="hosts")
-    async def status() -> str:
+    async def status(ctx: Context) -> str:
+        assert (await stack.client.show(ctx.run_id)).status_text == "working"
         return await note("read")
 
     @tool(queue="hosts", preview=lambda unit: note(f"preview {unit}"))
@@ -57,3 +58,19 @@ async def test_a_bound_tool_runs_only_on_its_queue_and_a_run_says_when_nobody_is
         assert ran_on == {(what, "hosts") for what in done}
         assert shop.done == [("refund", 1, 500)]
         assert not (await stack.client.replay(run.id))[0].error
+
+
+async def test_a_cancel_does_not_wait_for_a_worker_that_has_gone(handrail_stack):
+    @tool(effect="write", queue="hosts", resume=lambda: "done")
+    def backup() -> str:
+        raise Suspend(state={}, question="Which disk?")
+
+    async with handrail_stack(agent(backup), [call("backup")]) as stack:
+        run = await stack.start()
+        await stack.request(run)
+        await stack.stop_worker()
+        await stack.start_worker(queues=["main"])
+        await stack.client.cancel(run.id)
+        await stack.until(run, lambda run: run.ended)
+        receipt = await stack.finish(run)
+        assert (receipt.run.status, outcomes(receipt)) == ("cancelled", [("backup", "unknown")])

@@ -111,3 +111,13 @@ async def test_a_write_that_was_stopped_is_not_repeated_though_it_is_idempotent(
     async with handrail_stack(agent(export), SCRIPT) as stack:
         request = await stack.request(await stack.start())
         assert (request.kind, tries) == ("unknown_outcome", [1])
+
+
+async def test_a_job_that_may_still_be_running_is_not_started_again_on_a_no(handrail_stack):
+    def lose_track():
+        raise ConnectionResetError
+
+    job = Exporter(question=None, resume=lose_track, reconcile=lambda: False, timeout="0.5s")
+    async with handrail_stack(job.agent, SCRIPT) as stack:
+        request = await stack.request(await stack.start())
+        assert (request.kind, job.started) == ("unknown_outcome", 1)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack, closing
 from decimal import Decimal
+from types import NoneType
 
 import pytest
 
@@ -13,7 +14,7 @@ from handrail.engine.terms import Limits, Pool, Spend
 from handrail.pinning import pin
 from handrail.starting import enrol
 from handrail.store import Store, figures, journal, ledger, pools, runs
-from support.shop import agent
+from support.shop import agent, eventually
 
 CONFIG = Config.parse({"models": {"small": {"base_url": "http://127.0.0.1/v1", "model": "m"}}})
 
@@ -84,3 +85,20 @@ async def test_lookups_take_any_text_and_agree_on_order(race):
         return by_prefix, runs.full_id(db, "a-"), runs.search(db, agent="\x00", text="\x00"), days
 
     assert await race(look, times=1) == [({*ids[:3]}, "a-b", [], {(0, "queued"): 4})]
+
+
+async def test_writes_that_come_together_fail_alone_and_outlive_their_callers(store_url):
+    def work(db, n):
+        start(db, f"run{n}")
+        if n == 2:
+            raise KeyError(n)
+
+    with closing(Store(store_url)) as store:
+        tasks = [asyncio.create_task(store.write(work, n)) for n in range(5)]
+        await asyncio.sleep(0)
+        tasks[0].cancel()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        assert [type(result) for result in results[1:]] == [NoneType, KeyError, NoneType, NoneType]
+        await store.lookout.until("run1", bool)
+        await eventually(lambda: store.read(runs.find, "run0"))
+        assert await store.lookout.until("run2", bool) is None

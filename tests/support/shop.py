@@ -2,6 +2,9 @@
 
 import asyncio
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+
 from handrail import Agent, Context, Diff, NotPerformed, tool
 
 
@@ -79,3 +82,21 @@ async def eventually(check, seconds=60):
 
 def handle(stack, run):
     return stack.services.temporal.get_workflow_handle(run.id)
+
+
+async def reset(stack, run, task, **options):
+    """Reset the run to its `task`th workflow task."""
+    history = await handle(stack, run).fetch_history()
+    tasks = [
+        e.event_id for e in history.events if e.HasField("workflow_task_completed_event_attributes")
+    ]
+    await stack.services.temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_execution=WorkflowExecution(workflow_id=run.id),
+            workflow_task_finish_event_id=tasks[task],
+            request_id=run.id,
+            reason="test",
+            **options,
+        )
+    )

@@ -1,5 +1,5 @@
 format: 1
-source: run s4gz5qtiiicu3tsyggzm (succeeded), agent version 33effe1af13b
+source: run ynfvnfdicdpbxfrnmek6 (succeeded), agent version 33effe1af13b
 agent: desk
 goal: approved
 expect:
