@@ -33,7 +33,7 @@ def elicitation(
     if client is None or (modes := client.elicitation) is None:
         return None
     params: Json
-    if request.kind == "question" and (modes.form is not None or modes.url is None):
+    if request.kind == "question" and not _takes_only_links(client):
         form = _form(request.answer_schema)
         params = {"mode": "form", "message": printable(request.summary), "requestedSchema": form}
     elif modes.url is not None:
@@ -45,7 +45,18 @@ def elicitation(
     return {"method": "elicitation/create", "params": params}
 
 
-async def take_reply(caller: Caller, run: Run, request: OpenRequest, reply: Any) -> None:
+def _takes_only_links(client: types.ClientCapabilities | None) -> bool:
+    modes = client.elicitation if client else None
+    return modes is not None and modes.form is None and modes.url is not None
+
+
+async def take_reply(
+    caller: Caller,
+    run: Run,
+    request: OpenRequest,
+    reply: Any,
+    client: types.ClientCapabilities | None,
+) -> None:
     """To accept a link is to open it, and to cancel is to put it off. Neither decides anything."""
     action = reply.get("action") if isinstance(reply, dict) else None
     if action not in ("accept", "decline", "cancel"):
@@ -54,7 +65,9 @@ async def take_reply(caller: Caller, run: Run, request: OpenRequest, reply: Any)
     if request.kind != "question" or action == "cancel":
         return
     if action == "accept" and content is None:
-        return  # The question was put as a link.
+        if _takes_only_links(client):
+            return
+        content = {}  # An empty form, which fits only if no field is required.
     if isinstance(content, dict) and "properties" not in request.answer_schema:
         content = content.get(_TEXT_FIELD, "")
     try:

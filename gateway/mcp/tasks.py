@@ -65,7 +65,7 @@ class Tasks(Extension):
         caller, replies = caller_of(ctx), params.input_responses
         now, _ = await _look(caller, params.task_id)
         taking = (
-            take_reply(caller, run, request, replies[request.id])
+            take_reply(caller, run, request, replies[request.id], ctx.session.client_capabilities)
             for run, request in reports.open_requests(now)
             if request.id in replies
         )

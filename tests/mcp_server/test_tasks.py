@@ -9,6 +9,7 @@ from support.mcp_host import TASKS, RpcError, text
 from support.shop import eventually, handle
 
 
+@pytest.mark.slow
 async def test_a_task_is_started_followed_and_cancelled_on_any_replica_with_no_worker(
     served, connect
 ):
@@ -32,6 +33,8 @@ async def test_a_task_is_started_followed_and_cancelled_on_any_replica_with_no_w
 
             with pytest.raises(RpcError, match=r"-32602 .*will be refused: No answer"):
                 await there.reply(asking, key, answer="")
+            with pytest.raises(RpcError, match=r"-32602 .*will be refused: No answer"):
+                await there.reply(asking, key)
             await there.reply(asking, key, answer="Teal")
             await there.rpc("tasks/cancel", taskId=(unwanted := await here.start("Sleep 600")))
         finally:
@@ -61,6 +64,10 @@ async def test_a_question_is_a_form_that_stays_open_until_a_reply_fits(served, c
     }
     with pytest.raises(RpcError, match=r"-32602 The answer does not fit: day"):
         await host.reply(task, key, day="soon", boxes="1")
+    with pytest.raises(RpcError, match=r"-32602 .*(day|answer)"):
+        await host.reply(task, key)
+    # To a client that was given a link, accepting only says that it was opened.
+    await connect({"extensions": TASKS, "elicitation": {"url": {}}}).reply(task, key)
     with pytest.raises(RpcError, match="needs an action"):
         await host.reply(task, key, "perhaps")
     with pytest.raises(RpcError, match=r"403 .*scope 'answer'"):
@@ -77,6 +84,7 @@ async def test_a_question_is_a_form_that_stays_open_until_a_reply_fits(served, c
     assert dict(decision.actor) == {"name": "ana", "channel": "mcp", "identity": "verified"}
 
 
+@pytest.mark.slow
 async def test_childrens_questions_surface_on_the_parent_and_are_settled_singly(served, connect):
     host = connect()
     task = await host.start("Split")
@@ -128,6 +136,7 @@ async def test_no_reply_decides_what_is_a_persons_even_with_an_approvers_token(
         assert shop.done == [*done, ("refund", 7, 500)]
 
 
+@pytest.mark.slow
 async def test_a_task_ends_as_its_run_first_did(served, connect):
     host, stack = connect(), served.stack
     failing, terminated, cancelled = [await host.start(g) for g in ("Fail", "Chat", "Insist")]

@@ -68,6 +68,7 @@ async def test_the_official_client_takes_a_run_from_its_start_to_its_receipt(ser
             await client.read_resource("handrail://runs")
 
 
+@pytest.mark.slow
 async def test_an_agents_tool_waits_for_its_answer_or_for_a_person(served, connect):
     host = connect({})
     assert text(await host.call("agent.show_run", goal="Greet Bo")) == "Hello, Bo!"
