@@ -63,7 +63,7 @@ def review(
     pin: Annotated[Many, _option(_TERMS, "ARG=VALUE", "Hide it, and always send this.")] = None,
     within: Annotated[Many, _option(_TERMS, "ARG=FOLDER", "Keep paths in one folder.")] = None,
     one_of: Annotated[Many, _option(_TERMS, "ARG=A,B", "Allow only these values.")] = None,
-    pattern: Annotated[Many, _option(_TERMS, "ARG=REGEX", "The whole value must match.")] = None,
+    pattern: Annotated[Many, _option(_TERMS, "ARG=REGEX", "Must match. No folder limit.")] = None,
     dry_run: Annotated[Many, _option(_TERMS, "ARG", "Preview with this set to true.")] = None,
     preview: Annotated[str | None, _option(_TERMS, "TOOL", "Preview with this read.")] = None,
     key: Annotated[str | None, _option(_TERMS, "ARG", "Send the idempotency key here.")] = None,

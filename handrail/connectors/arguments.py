@@ -1,7 +1,7 @@
 """What a grant lets the model say, and what is sent for it."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import Any
 
 from handrail.connectors.lock import Entry, Limit
@@ -22,9 +22,6 @@ def properties(entry: Entry) -> dict[str, Schema]:
 def offered_schema(entry: Entry) -> Schema:
     """The server's schema, less the hidden arguments, and with the limits that JSON can state."""
     grant, schema = entry.grant, entry.schema_
-    if grant.effect != "read":
-        # A run pins its schemas, so no later review can change what an approved call does.
-        schema["$comment"] = f"grant {entry.revision}"
     if not (grant.hidden or grant.limit):
         return schema
     shown = {name: each for name, each in properties(entry).items() if name not in grant.hidden}
@@ -113,26 +110,35 @@ def _allowed(server: Server, ctx: Context, name: str, limit: Limit, value: Any) 
     if limit.within is None:
         return value
     folder = filled(limit.within, ctx)
-    return _remote_path(folder, value) if server.settings.url else _path(server, ctx, folder, value)
+    remote = server.settings.url
+    root, target = _remote_path(folder, value) if remote else _path(server, ctx, folder, value)
+    # What the spelling passed must also hold of where it leads.
+    real = str(target.relative_to(root))
+    leads = f"{name}: {shown} leads to {one_line(to_json(real))}, which"
+    if limit.one_of is not None and target not in (root / str(each) for each in limit.one_of):
+        raise NotPerformed(f"{leads} is not one of {to_json(limit.one_of)}")
+    if limit.pattern is not None and not re.fullmatch(limit.pattern, real):
+        raise NotPerformed(f"{leads} does not match {limit.pattern}")
+    return str(target)
 
 
-def _path(server: Server, ctx: Context, folder: str, path: str) -> str:
+def _path(server: Server, ctx: Context, folder: str, path: str) -> tuple[PurePath, PurePath]:
     """The real path is what is sent, so the server cannot read the given one differently."""
     from handrail.host.folders import beneath, locate
 
     root = locate(server.resolved(folder, ctx), ctx)
     target = beneath(root, path)
     _refuse_ambiguous(path, str(target.relative_to(root)))
-    return str(target)
+    return root, target
 
 
-def _remote_path(folder: str, path: str) -> str:
+def _remote_path(folder: str, path: str) -> tuple[PurePath, PurePath]:
     """Another machine's links cannot be followed from here, so `..` has no certain meaning."""
     target = PurePosixPath(folder, path)
     _refuse_ambiguous(path, path)
     if ".." in target.parts or not target.is_relative_to(folder) or re.search(r"%\w\w", path):
         raise NotPerformed(f"{one_line(path)} may lead outside its root. Give a path inside it")
-    return str(target)
+    return PurePosixPath(folder), target
 
 
 def _refuse_ambiguous(given: str, path: str) -> None:

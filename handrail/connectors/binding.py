@@ -70,10 +70,12 @@ class Granted:
         # The stages time themselves out, since only they know whether the call was sent.
         stages = 2 * parse_duration(grant.timeout) + 4 * server.settings.start_timeout
         writes = grant.effect != "read"
+        # A run pins its schemas, so no later change can alter what an approved call does.
+        terms = {"$comment": f"grant {entry.revision(server.settings)}"} if writes else {}
         return Tool(
             name=entry.name_under(server.name),
             description=entry.definition.get("description") or entry.definition.get("title", ""),
-            parameters=offered_schema(entry),
+            parameters=offered_schema(entry) | terms,
             handler=self.call,
             effect=grant.effect,
             timeout=stages + _CLEANING_UP_SECONDS,

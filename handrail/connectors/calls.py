@@ -3,50 +3,25 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import mcp_types as types
-from pydantic import BaseModel
 
 from handrail.connectors import questions, results, tasks
 from handrail.connectors.arguments import offered_schema, sent_for
 from handrail.connectors.connections import Connection, Handle, Json, plain
 from handrail.connectors.lock import Entry, Lock
 from handrail.connectors.pools import Pool
+from handrail.connectors.rounds import Rounds
 from handrail.connectors.servers import ConnectorError, Server
 from handrail.context import Context
 from handrail.digests import digest
 from handrail.errors import ConfigError, NotPerformed
-from handrail.suspending import Resumption, Suspend
+from handrail.suspending import Resumption
 from handrail.text import to_json
 from handrail.tools import Arguments
 from handrail.units import parse_duration
 
 _MOST_ROUNDS = 25
-
-
-class Rounds(BaseModel):
-    """What the run records of a call that is to be sent again, with answers."""
-
-    number: int = 0
-    request_state: str | None = None
-    asked: dict[str, questions.Elicitation] = {}
-    """The last round's questions, by the server's key."""
-    answers: dict[str, Json] = {}
-    """By fingerprint."""
-    mid_call: bool = False
-    """An older server asked, and will ask again in the middle of the next round."""
-
-    @property
-    def unanswered(self) -> questions.Elicitation | None:
-        todo = (q for q in self.asked.values() if questions.fingerprint(q) not in self.answers)
-        return next(todo, None)
-
-    def suspension(self, problem: str = "") -> Suspend:
-        state = self.model_dump(exclude_defaults=True)
-        if asked := self.unanswered:
-            return questions.question(asked, state, problem=problem, repeatable=False)
-        return Suspend(state=state, again_in=min(0.25 * self.number, 5))
 
 
 @dataclass(frozen=True)
@@ -60,8 +35,12 @@ class Caller:
     def _seconds(self) -> float:
         return parse_duration(self.entry.grant.timeout)
 
+    @property
+    def _revision(self) -> str:
+        return self.entry.revision(self.server.settings)
+
     async def call(self, ctx: Context, arguments: Arguments) -> str:
-        return await self._round(ctx, arguments, Rounds())
+        return await self._round(ctx, arguments, Rounds(revision=self._revision))
 
     async def resume(self, ctx: Context, arguments: Arguments, resumption: Resumption) -> str:
         if "task" in resumption.state:
@@ -69,19 +48,32 @@ class Caller:
             return await follower.resume(ctx, resumption)
         rounds = Rounds.model_validate(resumption.state)
         try:
-            if resumption.why == "cancelled":
-                raise NotPerformed("The run was cancelled before the question was answered.")
-            if asked := rounds.unanswered:
-                try:
-                    answer = questions.response(asked, resumption)
-                except ValueError as problem:
-                    raise rounds.suspension(str(problem)) from None
-                rounds.answers[questions.fingerprint(asked)] = answer
-            if rounds.unanswered:
-                raise rounds.suspension()
-            return await self._round(ctx, arguments, rounds)
-        except NotPerformed as error:  # This round did nothing, but an earlier one may have.
-            raise results.reported(self.entry.grant, str(error)) from None
+            return await self._next_round(ctx, arguments, rounds, resumption)
+        except (NotPerformed, ConnectorError) as error:
+            grant, lost = self.entry.grant, isinstance(error, ConnectorError)
+            # Though this round did nothing, an earlier one may have.
+            failure = error if lost else results.reported(grant, str(error))
+            raise (results.stopped(grant, failure) if rounds.declined else failure) from None
+
+    async def _next_round(
+        self, ctx: Context, arguments: Arguments, rounds: Rounds, resumption: Resumption
+    ) -> str:
+        if resumption.why == "cancelled":
+            raise NotPerformed("The run was cancelled before the question was answered.")
+        if rounds.revision != self._revision:
+            raise NotPerformed(
+                f"The grant of {self.entry.tool} or the settings of connector {self.server.name} "
+                "have changed since this call began, so it is not sent again."
+            )
+        if asked := rounds.unanswered:
+            try:
+                answer = questions.response(asked, resumption)
+            except ValueError as problem:
+                raise rounds.suspension(str(problem)) from None
+            rounds.answers[questions.fingerprint(asked)] = answer
+        if rounds.unanswered:
+            raise rounds.suspension()
+        return await self._round(ctx, arguments, rounds)
 
     async def preview(self, ctx: Context, arguments: Arguments) -> str:
         """Raises `NotPerformed` for a call that could not run, so that nobody is asked about it."""
@@ -155,6 +147,7 @@ class Caller:
             return answer
 
         async def on_progress(done: float, total: float | None, message: str | None) -> None:
+            connection.health.begun = True
             count = f"{done:g} of {total:g}" if total else f"{done:g}"
             ctx.progress(f"{message} ({count})" if message and total else message or count)
 
@@ -168,17 +161,19 @@ class Caller:
                     self.entry.tool,
                     sent,
                     self._seconds,
+                    writes=grant.effect != "read",
                     progress_callback=on_progress,
                     request_state=rounds.request_state,
-                    input_responses=_responses(rounds),
+                    input_responses=rounds.responses(),
                 )
             except ConnectorError as error:
                 result = error
             finally:
                 connection.on_question = lambda _: None
             if isinstance(result, Handle):
-                connection.tasks.add(result.task_id)
-                raise tasks.begun(self.server, result)
+                if connection.address.command:
+                    connection.tasks.add((ctx.run_id, result.task_id))
+                raise tasks.begun(self.server, result, declined=rounds.declined)
         if put_off:
             raise self._asked_mid_call(rounds, put_off[0], result)
         if isinstance(result, ConnectorError):
@@ -226,14 +221,8 @@ class Caller:
             return rounds.suspension()
         if error.code == types.URL_ELICITATION_REQUIRED and (links := data.get("elicitations")):
             where = " and ".join(map(questions.link_text, links))
-            return NotPerformed(f"A person must first open {where}. Then call this again.")
+            advice = f"A person must first open {where}. Then call this again."
+            return NotPerformed(advice) if error.refused else results.reported(grant, advice)
         if error.refused:
             return NotPerformed(str(error))
         return results.reported(grant, str(error)) if error.code == types.INVALID_PARAMS else error
-
-
-def _responses(rounds: Rounds) -> dict[str, Any] | None:
-    if rounds.mid_call or not rounds.asked:
-        return None
-    answers = {key: rounds.answers[questions.fingerprint(q)] for key, q in rounds.asked.items()}
-    return {key: types.ElicitResult.model_validate(answer) for key, answer in answers.items()}

@@ -49,6 +49,10 @@ class Task(types.Result):
     result: Json | None = None
     error: Json | None = None
 
+    @property
+    def open_requests(self) -> dict[str, Json]:
+        return (self.input_requests or {}) if self.status == "input_required" else {}
+
 
 class Handle(types.Result):
     result_type: Literal["task"]
@@ -85,8 +89,8 @@ class Connection:
         self.on_question: Callable[[Json], Json | None] = lambda _: None
         """Answers an older server, which asks in the middle of a call. None is no answer."""
         self.used = False
-        self.tasks: set[str] = set()
-        """Tasks that may exist only in this server's memory."""
+        self.tasks: set[tuple[str, str]] = set()
+        """The run and id of each task that may exist only in this process's memory."""
         self._ready, self._closing = asyncio.Event(), asyncio.Event()
         # The SDK must be left by the task that entered it, and that task belongs to no run.
         self.life = asyncio.create_task(self._live(), context=contextvars.Context())
@@ -110,6 +114,10 @@ class Connection:
         finally:
             self.health.fail("was disconnected")
             self._ready.set()
+
+    @property
+    def usable(self) -> bool:
+        return self.health.trouble is None and not self._closing.is_set()
 
     def close(self) -> None:
         """Begin to close. `life` ends once nothing is left."""
@@ -137,7 +145,7 @@ class Connection:
         return await self._ask(every_page, self._seconds)
 
     async def call(
-        self, tool: str, arguments: Json, seconds: float, **options: Any
+        self, tool: str, arguments: Json, seconds: float, *, writes: bool = False, **options: Any
     ) -> types.Result:
         """A result, a request for input, or a `Handle`."""
 
@@ -146,7 +154,7 @@ class Connection:
                 tool, arguments, allow_input_required=True, allow_claimed=True, **options
             )
 
-        return await self._ask(request, seconds)
+        return await self._ask(request, seconds, writes=writes)
 
     async def task(self, task_id: str) -> Task:
         return await self._about_task("tasks/get", Task, {"taskId": task_id})
@@ -163,25 +171,33 @@ class Connection:
         given = _TaskParams.model_validate(params)
         return await self._ask(lambda: self._client.request(method, given), self._seconds)
 
-    async def _ask(self, request: Callable[[], Awaitable[T]], seconds: float) -> T:
+    async def _ask(
+        self, request: Callable[[], Awaitable[T]], seconds: float, *, writes: bool = False
+    ) -> T:
         health, sent = self.health, False
+        # Only a write that must be stopped is worth the tasks that would end with the process.
+        spared = bool(self.tasks) and not writes
         try:
             async with asyncio.timeout(seconds):
                 await self._ready.wait()
                 if sent := health.trouble is None:
-                    health.received = 0
+                    health.new_request()
                     return await request()
         except TimeoutError:
             doing = "answer" if self._ready.is_set() else "start"
-            health.fail(f"did not {doing} in {format_duration(seconds)}")
+            late = f"did not {doing} in {format_duration(seconds)}"
+            if spared:
+                raise ConnectorError(f"connector {self._name} {late}") from None
+            health.fail(late)
         except asyncio.CancelledError:
-            health.fail("was interrupted")
+            if not spared:
+                health.fail("was interrupted")
             raise
         except MCPError as error:
             if health.trouble is None and not _is_lost(error):
                 raise ConnectorError(
                     f"connector {self._name} answered with error {error.code}: {error.message}",
-                    refused=error.code in _NOT_BEGUN,
+                    refused=error.code in _NOT_BEGUN and not health.begun,
                     code=error.code,
                     data=error.data,
                 ) from None

@@ -8,12 +8,19 @@ class Health:
     max_bytes: int
     received: int = 0
     """Since the last request was sent."""
+    accepted: bool = False
+    """The server took that request, so no later trouble is a refusal of it."""
+    begun: bool = False
+    """It has since asked something or shown progress, so not even its own error is one."""
     trouble: str | None = None
     """The first thing that went wrong. The connection is not used again."""
     refused: bool = False
     """That trouble certainly kept the server from acting."""
     last_words: str = ""
     """The end of what a process printed, beside its messages."""
+
+    def new_request(self) -> None:
+        self.received, self.accepted, self.begun = 0, False, False
 
     def admits(self, size: int) -> bool:
         self.received += size
@@ -23,7 +30,7 @@ class Health:
 
     def fail(self, trouble: str, *, refused: bool = False) -> None:
         if self.trouble is None:
-            self.trouble, self.refused = trouble, refused
+            self.trouble, self.refused = trouble, refused and not self.accepted
 
     @property
     def account(self) -> str:

@@ -1,5 +1,6 @@
 """A server over Streamable HTTP. It gets the configured headers, and never a caller's token."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -38,11 +39,18 @@ class _Metered(httpx2.AsyncByteStream):
 
 @asynccontextmanager
 async def transport(address: Address, health: Health) -> AsyncIterator[Any]:
+    async def note(request: httpx2.Request) -> None:
+        """Beside our own requests go notifications, replies to the server, and empty GETs."""
+        sent = json.loads(await request.aread() or "{}")
+        request.extensions["own"] = "method" in sent and "id" in sent
+        health.begun |= "error" in sent or bool(sent.get("result"))  # That of a ping is empty.
+
     async def inspect(response: httpx2.Response) -> None:
-        status = response.status_code
+        status, own = response.status_code, response.request.extensions["own"]
+        health.accepted |= own and response.is_success
         if response.request.method == "POST" and (status in _REFUSALS or status >= 502):
             what = _REFUSALS.get(status, "is not available")
-            health.fail(f"{what} (HTTP {status})", refused=status in _REFUSALS)
+            health.fail(f"{what} (HTTP {status})", refused=own and status in _REFUSALS)
             raise httpx2.ReadError(what)
         # What is compressed could grow past any limit.
         if response.headers.get("content-encoding", "identity") != "identity":
@@ -53,7 +61,7 @@ async def transport(address: Address, health: Health) -> AsyncIterator[Any]:
     client = httpx2.AsyncClient(
         headers=address.headers | {"Accept-Encoding": "identity"},
         timeout=httpx2.Timeout(10, read=None),  # Each request has a time-out of its own.
-        event_hooks={"response": [inspect]},
+        event_hooks={"request": [note], "response": [inspect]},
     )
     async with (
         client,

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationError, model_validator
 
+from handrail.connectors.settings import ConnectorSettings
 from handrail.digests import digest, sha256
 from handrail.engine.terms import Effect
 from handrail.errors import ConfigError
@@ -18,6 +19,8 @@ Definition = dict[str, Any]
 """A tool as its server lists it, less icons and `_meta`."""
 
 _LONGEST_NAME = 64
+_SHAPING = {"pin", "limit", "key", "dry_run"}
+_PLACING = {"url", "headers", "command", "env", "folder"}
 
 
 class Limit(Section):
@@ -78,11 +81,14 @@ class Entry(Section):
     def schema_(self) -> dict[str, Any]:
         return dict(self.definition["inputSchema"])
 
-    @property
-    def revision(self) -> str:
-        """Changes with whatever decides what the model's arguments turn into."""
-        terms = self.grant.model_dump(include={"pin", "limit", "key"}, exclude_defaults=True)
-        return digest(self.digest, terms)[:16]
+    def revision(self, settings: ConnectorSettings) -> str:
+        """Changes with whatever decides what the model's arguments turn into, and where they go.
+
+        Settings count as they are written, so every machine and tenant has the same revision.
+        """
+        terms = self.grant.model_dump(include=_SHAPING, exclude_defaults=True)
+        place = settings.model_dump(mode="json", include=_PLACING, exclude_defaults=True)
+        return digest(self.digest, terms, place)[:16]
 
     def name_under(self, connector: str) -> str:
         """What the model calls it."""

@@ -25,6 +25,10 @@ def is_link(asked: Elicitation) -> bool:
     return asked.get("mode") == "url"
 
 
+def is_declined(answer: Json) -> bool:
+    return answer.get("action") != "accept"
+
+
 def link_text(asked: Elicitation) -> str:
     """The address comes first, so that a long message cannot cut it short."""
     url = str(asked.get("url"))

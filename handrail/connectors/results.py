@@ -6,7 +6,7 @@ import mcp_types as types
 
 from handrail.connectors.lock import Grant
 from handrail.connectors.servers import ConnectorError
-from handrail.errors import NotPerformed
+from handrail.errors import NotPerformed, NotRepeatable
 from handrail.text import to_json
 
 
@@ -41,3 +41,9 @@ def reported(grant: Grant, message: str) -> Exception:
     """MCP does not say how far a failed tool got, so only a reviewer can vouch for "nowhere"."""
     certain = grant.effect == "read" or grant.errors == "not_performed"
     return NotPerformed(message) if certain else ConnectorError(message)
+
+
+def stopped(grant: Grant, error: Exception) -> Exception:
+    """A write that a person cancelled or declined is not begun again just because it may be."""
+    unknown = isinstance(error, ConnectorError) and grant.effect != "read"
+    return NotRepeatable(str(error)) if unknown else error

@@ -7,6 +7,7 @@ import asyncio
 import json
 import math
 import os
+import re
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -17,11 +18,19 @@ import anyio
 from anyio.abc import ObjectReceiveStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp_types import jsonrpc_message_adapter
+from mcp_types import (
+    PARSE_ERROR,
+    ErrorData,
+    JSONRPCError,
+    JSONRPCMessage,
+    JSONRPCRequest,
+    jsonrpc_message_adapter,
+)
+from pydantic import ValidationError
 
 from handrail.connectors.health import Health
 from handrail.connectors.servers import Address, ConnectorError
-from handrail.text import storable
+from handrail.text import from_json
 
 # It leads the server's process group, and reads a pipe that ends when the worker does.
 _WARDEN = "trap '' HUP INT TERM; read _; kill -TERM 0; sleep 1; kill -KILL 0"
@@ -30,6 +39,7 @@ _LAST_WORDS_SECONDS = 0.2
 _TAIL_BYTES = 1000
 _LINE_COST = 256  # Many short messages are a flood too.
 _STDOUT = 1
+_MESSAGE = re.compile(r'\s*\{\s*"(jsonrpc|id|result|error)"\s*:')
 
 
 class _Pipes(asyncio.SubprocessProtocol):
@@ -62,14 +72,38 @@ class _Pipes(asyncio.SubprocessProtocol):
                     self._take(bytes(line))
 
     def _take(self, line: bytes) -> None:
+        text = line.decode("utf-8-sig", errors="replace")
         try:
-            data = storable(json.loads(line.decode("utf-8-sig", errors="replace")))
-            message = jsonrpc_message_adapter.validate_python(data, by_name=False)
-        except (ValueError, RecursionError):  # Servers do print banners among their messages.
-            self._remember(line + b"\n")
+            message = jsonrpc_message_adapter.validate_python(from_json(text), by_name=False)
+        except ValueError as error:
+            misshapen = isinstance(error, ValidationError)
+            self._unreadable(text, "it is not JSON-RPC" if misshapen else str(error))
         else:
-            with suppress(anyio.BrokenResourceError):
-                self._to_session.send_nowait(SessionMessage(message))
+            self._health.begun |= isinstance(message, JSONRPCRequest) and message.method != "ping"
+            self._deliver(message)
+
+    def _unreadable(self, line: str, reason: str) -> None:
+        """Servers do print banners among their messages. But a lost message leaves one waiting."""
+        problem = f"sent a message that cannot be read: {reason}"
+        try:
+            data = json.loads(line)
+        except (ValueError, RecursionError):
+            data = {"jsonrpc": "2.0", "id": None} if _MESSAGE.match(line) else None
+        match data:
+            case {"jsonrpc": _, "id": int() | str() as request} if (
+                "method" not in data and not isinstance(request, bool)
+            ):
+                error = ErrorData(code=PARSE_ERROR, message=f"it {problem}")
+                self._deliver(JSONRPCError(jsonrpc="2.0", id=request, error=error))
+            case {"jsonrpc": _, "id": _}:
+                self._health.fail(problem)
+                self.end()
+            case _:
+                self._remember(line.encode() + b"\n")
+
+    def _deliver(self, message: JSONRPCMessage) -> None:
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            self._to_session.send_nowait(SessionMessage(message))
 
     def _remember(self, output: bytes) -> None:
         self._tail += output

@@ -33,6 +33,8 @@ class Following(BaseModel):
     answered: list[str] = []
     """A server may go on showing a question for a while after it has taken the answer."""
     asking: tuple[str, questions.Elicitation] | None = None
+    declined: bool = False
+    """A person has declined one of the call's questions."""
     unreachable_since: float | None = None
 
     def data(self) -> dict[str, Any]:
@@ -42,9 +44,10 @@ class Following(BaseModel):
         return Suspend(state=self.data(), text=text, again_in=seconds, repeatable=True)
 
 
-def begun(server: Server, handle: Handle) -> Suspend:
+def begun(server: Server, handle: Handle, *, declined: bool) -> Suspend:
     pause = _pause(handle) if handle.status == "working" else 0
-    return Following(task=handle.task_id).later(_status(server, handle), min(pause, _POLL_SECONDS))
+    state = Following(task=handle.task_id, declined=declined)
+    return state.later(_status(server, handle), min(pause, _POLL_SECONDS))
 
 
 def _pause(task: Task | Handle) -> float:
@@ -63,7 +66,19 @@ class Follower:
     grant: Grant
 
     async def resume(self, ctx: Context, resumption: Resumption) -> str:
+        """It sends no arguments, so neither drift nor a new grant stands in its way."""
         state = Following.model_validate(resumption.state)
+        try:
+            result = await self._follow(ctx, state, resumption)
+        except Suspend:
+            raise
+        except Exception as error:
+            self.pool.forget(ctx, state.task)
+            raise (results.stopped(self.grant, error) if state.declined else error) from None
+        self.pool.forget(ctx, state.task)
+        return result
+
+    async def _follow(self, ctx: Context, state: Following, resumption: Resumption) -> str:
         cancelled = resumption.why == "cancelled"
         if state.asking and not cancelled:
             key, asked = state.asking
@@ -71,12 +86,11 @@ class Follower:
                 state.answers[key] = questions.response(asked, resumption)
             except ValueError as problem:
                 raise self._question(state, key, asked, str(problem)) from None
-        state.asking = None
+            state.declined |= questions.is_declined(state.answers[key])
+        state.asking, patience = None, self.server.settings.start_timeout
         try:
-            async with self.pool.lease(ctx, self.server.settings.start_timeout) as connection:
+            async with self.pool.lease(ctx, patience, task=state.task) as connection:
                 task = await (_cancel if cancelled else self._look)(connection, state)
-                if task.status not in _OPEN or cancelled:
-                    connection.tasks.discard(state.task)
         except ConnectorError as error:
             raise self._trouble(state, error, cancelled=cancelled) from None
         if task.status in _OPEN and cancelled:
@@ -89,7 +103,7 @@ class Follower:
 
     async def _look(self, connection: Connection, state: Following) -> Task:
         task = await connection.task(state.task)
-        open_now = (task.input_requests or {}) if task.status == "input_required" else {}
+        open_now = task.open_requests
         state.answers = {key: answer for key, answer in state.answers.items() if key in open_now}
         state.answered = [key for key in state.answered if key in open_now]
         if any(request.get("method") != "elicitation/create" for request in open_now.values()):
@@ -118,9 +132,10 @@ class Follower:
                 reason = (task.error or {}).get("message") or task.status_message
                 raise ConnectorError(f"{name} failed: {reason}")
             case "cancelled":
-                raise results.reported(self.grant, f"{name} was cancelled.")
+                error = results.reported(self.grant, f"{name} was cancelled.")
+                raise results.stopped(self.grant, error)
         text = _status(self.server, task)
-        for key, request in (task.input_requests or {}).items():
+        for key, request in task.open_requests.items():
             asked = request.get("params") or {}
             if questions.is_link(asked):
                 # Nothing is sent: what happens behind the link is what moves the task on.

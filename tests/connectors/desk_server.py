@@ -52,6 +52,7 @@ class Desk:
         if "id" not in message or "method" not in message:
             return
         method, params = message["method"], message.get("params", {})
+        self.request = message["id"]
         with (self.folder / "log.jsonl").open("a") as log:
             entry = {"method": method, "pid": os.getpid(), "token": self.token} | params
             log.write(json.dumps(entry) + "\n")
@@ -98,12 +99,27 @@ class Desk:
         return said("not found", isError=True)
 
     def do_progress(self, arguments, params):
-        token = params["_meta"]["progressToken"]
-        news = {"progressToken": token, "progress": 1, "total": 4, "message": "sorting"}
-        self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": news})
+        self.show_progress(params)
         while not (self.folder / "go").exists():
             time.sleep(0.02)
         return said("sorted")
+
+    def show_progress(self, params):
+        token = params["_meta"]["progressToken"]
+        news = {"progressToken": token, "progress": 1, "total": 4, "message": "sorting"}
+        self.send({"jsonrpc": "2.0", "method": "notifications/progress", "params": news})
+
+    def do_refuse(self, arguments, params):
+        if arguments.get("text") == "after progress":
+            self.show_progress(params)
+        if arguments.get("text") == "after asking":
+            self.send({"jsonrpc": "2.0", "id": "r", "method": "roots/list"})
+            self.receive()
+        raise Failure(-32601, "Method not found")
+
+    def do_print(self, arguments, params):
+        print(arguments["text"].replace("ID", json.dumps(self.request)), flush=True)
+        return said("printed")
 
     def do_die(self, arguments, params):
         self.start_a_child()
@@ -137,10 +153,16 @@ class Desk:
             return {"resultType": "input_required"} | asked
         if params["requestState"] != state:
             raise Failure(-32602, "Invalid requestState", {"reason": "invalid_request_state"})
-        return said(json.dumps(params["inputResponses"]["q"]))
+        answer = params["inputResponses"]["q"]
+        if arguments.get("path") == "then a task":
+            return self.do_task({"text": "after"}, params)
+        needed = arguments.get("path") == "needed"
+        return said(json.dumps(answer), isError=needed and answer["action"] != "accept")
 
     def do_task(self, arguments, params):
         task = {"taskId": arguments["text"], "status": "working", "statusMessage": "packing"}
+        if arguments.get("path") == "memory":
+            task["holder"] = os.getpid()
         self.keep(task | {"pollIntervalMs": 100, "ttlMs": None})
         return task | {"resultType": "task"}
 
@@ -149,6 +171,8 @@ class Desk:
         if not file.exists():
             raise Failure(-32602, "No such task")
         task = json.loads(file.read_text())
+        if task.get("holder", os.getpid()) != os.getpid():
+            raise Failure(-32602, "No such task")
         if method == "tasks/cancel":
             self.keep(task | {"status": "cancelled"})
         if method == "tasks/update":

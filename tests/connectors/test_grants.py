@@ -44,6 +44,7 @@ async def test_nothing_is_granted_until_reviewed_and_hints_decide_nothing(tmp_pa
     assert bound(project.config, app) is app
 
 
+@pytest.mark.slow
 def test_binding_loads_no_sdk():
     code = "import sys, handrail.loading; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -92,13 +93,63 @@ async def test_paths_stay_in_their_folder(tmp_path):
             assert json.loads(await call("look", path=path)) == {"path": str(docs / real)}
 
 
+async def test_a_pattern_or_choice_also_holds_of_where_a_path_leads(tmp_path):
+    project, drafts = Project(tmp_path), tmp_path / "docs" / "drafts"
+    drafts.mkdir(parents=True)
+    (drafts / "link.md").symlink_to("../policy.md")
+    await project.grant(
+        store=r"write; within path=docs; pattern path=drafts/.*\.md",
+        send="write; within path=docs; one-of path=drafts/link.md,./drafts/a.md",
+    )
+    async with project.tools() as call:
+        for tool, path in [
+            ("store", "drafts/../policy.md"),
+            ("store", "drafts/link.md"),
+            ("send", "drafts/link.md"),
+        ]:
+            with pytest.raises(NotPerformed, match=r'leads to "policy\.md"'):
+                await call(tool, path=path)
+        for tool, path in [("store", "drafts/b/../a.md"), ("send", "./drafts/a.md")]:
+            assert json.loads(await call(tool, path=path)) == {"path": str(drafts / "a.md")}
+
+
+async def test_a_write_is_pinned_with_where_it_goes_but_not_where_its_project_is(tmp_path):
+    project = Project(tmp_path)
+
+    def pinned(root=tmp_path, **settings):
+        desk = {"lock": str(project.lock)} | settings
+        project.config = Config.parse({"root": root, "connectors": {"desk": desk}})
+        return json.dumps(toolbox(project)["desk_store"].parameters)
+
+    review = await Review.open(project.config, "desk")
+    review.allow("store", "write", [("dry-run", "text=plan")]), review.save()
+    first = pinned(command=["a"])
+    assert pinned(tmp_path / "tasks", command=["a"], idle="1m", connections=2) == first
+    others = [
+        pinned(command=["a", "--live"]),
+        pinned(command=["a"], folder="live"),
+        pinned(command=["a"], env={"DATABASE": "live"}),
+        pinned(url="http://127.0.0.1/test"),
+        pinned(url="http://127.0.0.1/live"),
+        pinned(url="http://127.0.0.1/live", headers={"Account": "2"}),
+    ]
+    review.allow("store", "write", [("dry-run", "text=apply")]), review.save()
+    assert len({first, *others, pinned(command=["a"])}) == 8
+
+
 async def test_a_remote_folder_is_kept_to_by_its_spelling(tmp_path):
     with desk_over_http(tmp_path) as server:
         project = Project(tmp_path, url=server.url)
         with pytest.raises(ConfigError, match="must be absolute"):
             await project.grant(look="read; within path=docs")
-        await project.grant(look="read; within path=/srv/{tenant}")
+        await project.grant(
+            look="read; within path=/srv/{tenant}",
+            store="write; within path=/srv; pattern path=(?!keys/).*",
+        )
         async with project.tools() as call:
+            for path in ("./keys/a", "/srv/keys/a"):
+                with pytest.raises(NotPerformed, match='leads to "keys/a"'):
+                    await call("store", path=path)
             assert json.loads(await call("look", path="a/b")) == {"path": "/srv/default/a/b"}
             for path in ("a/../b", "/srv/default-2/a", "%2e%2e/a", "..\\a"):
                 with pytest.raises(NotPerformed, match="may lead outside"):

@@ -35,6 +35,7 @@ async def test_a_connectors_tools_get_every_guard(handrail_stack, tmp_path, monk
     assert project.processes == []
 
 
+@pytest.mark.slow
 async def test_a_tool_that_widens_is_blocked_between_runs_and_during_a_wait(
     handrail_stack, tmp_path
 ):
@@ -75,6 +76,7 @@ async def test_a_tool_that_widens_is_blocked_between_runs_and_during_a_wait(
     assert len(project.seen()) == 1
 
 
+@pytest.mark.slow
 async def test_an_error_from_a_write_is_unknown_unless_the_grant_vouches(handrail_stack, tmp_path):
     project = Project(tmp_path)
     await project.grant(look="read", store="write; errors not-performed", send="write")

@@ -37,6 +37,7 @@ async def test_each_tenant_has_its_own_process_and_credentials(tmp_path):
     assert project.processes == []
 
 
+@pytest.mark.slow
 async def test_a_server_that_dies_hangs_or_floods_leaves_nothing_behind(tmp_path):
     project = Project(tmp_path, max_bytes=100_000)
     await project.grant(store="write", send="write; timeout 0.3s")
@@ -51,6 +52,28 @@ async def test_a_server_that_dies_hangs_or_floods_leaves_nothing_behind(tmp_path
                 await call(tool, do=do)
             await eventually(lambda: not project.processes)
         assert await call("store") == "{}"
+
+
+async def test_a_reply_that_cannot_be_read_fails_the_call_with_the_reason(tmp_path):
+    def reply(value):
+        return f'{{"jsonrpc": "2.0", "id": ID, "result": {{"structuredContent": {value}}}}}'
+
+    project = Project(tmp_path)
+    await project.grant(store="write")
+    async with project.tools() as call:
+        news = '{"jsonrpc": "2.0", "method": "notifications/progress", "params": {"total": NaN}}'
+        for noise in ("{not JSON", '{"id": ID, "level": NaN}', news):
+            assert await call("store", do="print", text=noise) == "printed"
+        for line, reason, processes in [
+            (reply("NaN"), "nan is not a JSON number", 1),
+            (reply("[" * 200 + "]" * 200), "it is nested more than", 1),
+            ('{"jsonrpc": "2.0", "id": ID}', "it is not JSON-RPC", 1),
+            (reply("[" * 50_000 + "]" * 50_000), "it is nested more than", 0),
+            (reply("{"), "Expecting", 0),
+        ]:
+            with pytest.raises(ConnectorError, match=f"cannot be read: {reason}"):
+                await call("store", do="print", text=line)
+            assert len(project.processes) == processes
 
 
 async def test_a_server_that_has_forgotten_its_question_is_not_called_anew_blindly(tmp_path):

@@ -2,11 +2,12 @@ import json
 
 import pytest
 from connectors.desk_server import FORM, LINK, asking
-from connectors.kit import Project, desk_app, desk_over_http
+from connectors.kit import Project, definition, desk_app, desk_over_http
 
+from handrail import App, connector
 from handrail.evals.scripted_model import call
 from support.crashing import warm_up, worker_process
-from support.shop import events, eventually, outcomes
+from support.shop import agent, events, eventually, outcomes
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +107,40 @@ async def test_a_task_is_cancelled_with_its_run_and_a_lost_one_is_unknown(handra
         request = await stack.request(lost)
         assert request.kind == "unknown_outcome"
         assert "task t2 cannot be followed" in request.summary
+
+
+async def test_on_its_queue_a_task_is_not_begun_again_once_stopped_and_outlives_a_review(
+    handrail_stack, tmp_path
+):
+    project = Project(tmp_path)
+    await project.grant(store="write; idempotent")
+    app = App(agent(connector("desk", queue="desks")))
+
+    def script(request):
+        return call("desk_store", do="task", text=request.goal)
+
+    async with handrail_stack(app, script, **project.settings) as stack:
+        await stack.stop_worker()
+        await stack.start_worker(queues=["main"])
+        stopped, reworded = await stack.start("t1"), await stack.start("t2")
+        await stack.until(stopped, lambda now: now.waiting_for == "queue")
+        assert project.processes == []
+        await stack.start_worker(queues=["desks"])
+        for run in (stopped, reworded):
+            await stack.until(run, lambda now: "packing" in now.status_text)
+        project.set_task("t1", status="cancelled")
+        assert (await stack.request(stopped)).kind == "unknown_outcome"
+
+        await stack.stop_worker()
+        project.offer(definition("store", "Put it away."))
+        await project.grant(store="write; idempotent")
+        polls = len(project.seen("tasks/get"))
+        await stack.start_worker()
+        await eventually(lambda: len(project.seen("tasks/get")) > polls + 1)
+        await stack.client.cancel(reworded.id)
+        await stack.until(reworded, lambda now: now.ended)
+    assert [each["taskId"] for each in project.seen("tasks/cancel")] == ["t2"]
+    assert len(project.seen()) == 2
 
 
 async def test_a_worker_that_is_killed_takes_its_servers_with_it(handrail_stack, tmp_path):
