@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from handrail.activities import children, endings, milestones, tracing
+from handrail.activities import children, endings, milestones
 from handrail.activities.services import Services, log
 from handrail.activities.session import Memories, Session
 from handrail.activities.stepping import proceed
@@ -87,7 +87,7 @@ class Activities:
         async with self._guarded():
             known = self._memories.take(handoff.head)
             session = await Session.open(self._services, writer, handoff, known)
-            tracing.enter(session)
+            milestones.begin(session, handoff)
             async with _alongside(session.keep_watch()), _alongside(session.pass_on_live()):
                 after = await proceed(session, writing=writing)
             await session.stage()

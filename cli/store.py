@@ -122,7 +122,7 @@ def _print_rotation(done: "Rotation") -> None:
         )
     for key, runs in done.needed_by.items():
         some = ", ".join(runs[:5]) + (f" and {len(runs) - 5:,} more" if runs[5:] else "")
-        lines.append(f"Keep key {key} until these runs have ended: {some}.")
+        lines.append(f"Keep key {key} while these need it: {some}.")
     lines += [f"Key {key} is needed now only by backups." for key in done.unneeded]
     out.print(plain("\n".join([*lines, *done.warnings])), soft_wrap=True)
 

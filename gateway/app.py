@@ -11,6 +11,7 @@ from handrail.gateway.limiting import Doorway, RateLimiter
 from handrail.gateway.mcp import endpoint as mcp_endpoint
 from handrail.gateway.responses import routes as responses
 from handrail.gateway.rest import commands, looking, public, starting
+from handrail.gateway.routing import NO_OWN_SPANS
 
 
 def create_app(client: Client) -> FastAPI:
@@ -21,8 +22,7 @@ def create_app(client: Client) -> FastAPI:
         docs_url=None,  # These pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
-        # FastAPI's own spans would hold paths and queries: callback handles and sign-in links.
-        telemetry={"tracing": False, "logs": False},
+        telemetry=NO_OWN_SPANS,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.gateway = gateway = Gateway(client)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from fastapi.telemetry import TelemetryConfig
 from starlette.types import Receive, Scope, Send
 
 from handrail.errors import Unauthenticated
@@ -14,6 +15,8 @@ from handrail.gateway.problems import DOCUMENTED
 from handrail.telemetry.serving import serving
 from handrail.text import from_json
 
+# FastAPI's own would hold paths and queries: callback handles and sign-in links.
+NO_OWN_SPANS = TelemetryConfig(tracing=False, logs=False)
 _BEARER = HTTPBearer(bearerFormat="JWT", auto_error=False)
 
 

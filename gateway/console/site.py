@@ -12,6 +12,7 @@ from handrail.gateway.access import Gateway
 from handrail.gateway.console import item, lists, overview, run_page, signing_in
 from handrail.gateway.console.rendering import HOME, SAFETY, link, render
 from handrail.gateway.console.visits import SignedOut, status_of
+from handrail.gateway.routing import NO_OWN_SPANS
 
 _TITLES = {
     400: "That cannot be used",
@@ -24,7 +25,7 @@ _TITLES = {
 
 
 def install(app: FastAPI, gateway: Gateway) -> None:
-    console = FastAPI(openapi_url=None)
+    console = FastAPI(openapi_url=None, telemetry=NO_OWN_SPANS)
     console.state.gateway = gateway
     for module in (signing_in, lists, item, run_page, overview):
         console.include_router(module.routes)

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 from pydantic import BaseModel
+from temporalio.client import Client as Temporal
 
 from handrail import histories, schedules
 from handrail.engine.views import OPEN
 from handrail.errors import Unavailable
+from handrail.results import ScheduleInfo
 from handrail.store import rekeying
 from handrail.store.tables import executions, runs
 
@@ -24,7 +26,7 @@ class Rotation(BaseModel):
     """Values that some process has written under another key meanwhile."""
     schedules: list[str] = []
     needed_by: dict[str, list[str]] = {}
-    """By old key, the runs whose histories need it until they end. Temporal rewrites none."""
+    """By old key, the runs and schedules that need it: Temporal rewrites no history."""
     unneeded: list[str] = []
     warnings: list[str] = []
 
@@ -41,16 +43,31 @@ async def rotate(client: "Client") -> Rotation:
             for run_id, execution in await store.read(_only_in_temporal):
                 for key in await histories.keys_of(temporal, run_id, execution) - {first}:
                     needed_by[key].add(run_id)
+            for schedule in await schedules.all_of(temporal, client.config):
+                if await _may_carry_old_result(temporal, schedule, first):
+                    for key in others:
+                        needed_by[key].add(f"schedule {schedule.name}")
         done.needed_by = {key: sorted(ids) for key, ids in needed_by.items()}
     except Unavailable as error:
         others = []
         done.warnings.append(f"Schedules and open runs may still need the old keys. {error}")
     done.left = await rekeying.stale(store)
     done.unneeded = [key for key in others if key not in {*done.left, *done.needed_by}]
-    # The files still hold the old values.
-    if rewritten and (missed := await store.wipe_free_space()):
+    # The files still hold old values, perhaps from an earlier try that was cut short.
+    if missed := await store.wipe_free_space():
         done.warnings.append(missed)
     return done
+
+
+async def _may_carry_old_result(temporal: Temporal, schedule: ScheduleInfo, first: str) -> bool:
+    """Temporal hands each firing the last one's result, which a worker must be able to read."""
+    for run_id in schedule.recent_runs:
+        history = await histories.fetch(temporal, run_id, None)
+        last = history.events[-1] if history else None
+        completed = last and last.HasField("workflow_execution_completed_event_attributes")
+        if completed and await histories.keys_of(temporal, run_id, None) == {first}:
+            return False
+    return bool(schedule.recent_runs)
 
 
 def _only_in_temporal(db: sa.Connection) -> list[tuple[str, str | None]]:

@@ -17,18 +17,22 @@ from handrail.store.tables import metadata
 
 async def copy(source: Store, target: Store) -> dict[str, int]:
     """The rows copied, by table. It is one transaction, so the target gets all or nothing."""
-    await source.read(page, metadata.tables["runs"], None)  # Fail before the target is made.
+    if not await source.read(_table_in_use):
+        raise Refused(f"{source.name} holds nothing. Is it the `store` that you meant to copy?")
     return await target.write(_fill, source, target.name)
+
+
+def _table_in_use(db: sa.Connection) -> str | None:
+    used = (t for t in metadata.sorted_tables if db.scalar(sa.select(sa.exists().select_from(t))))
+    return next((table.name for table in used), None)
 
 
 def _fill(db: sa.Connection, source: Store, name: str) -> dict[str, int]:
     hold(db, "copy")
-    for table in metadata.sorted_tables:
-        if db.scalar(sa.select(sa.exists().select_from(table))):
-            raise Refused(
-                f"{name} already holds runs, or what they left in `{table.name}`. "
-                "Copy into a new database."
-            )
+    if used := _table_in_use(db):
+        raise Refused(
+            f"{name} already holds runs, or what they left in `{used}`. Copy into a new database."
+        )
     counts = dict.fromkeys(metadata.tables, 0)
     for table in metadata.sorted_tables:
         for rows in _pages(source, table):

@@ -15,11 +15,13 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from handrail.errors import ConfigError, choices
-from handrail.telemetry.privacy import scrub
+from handrail.telemetry.privacy import captures_content, scrub
 from handrail.text import one_line
 
 if TYPE_CHECKING:
     from handrail.telemetry.exporting import Exporter
+
+_MCP_SDK = "mcp-python-sdk"
 
 _BATCH_MILLIS = 200  # The SDK waits five seconds, and a worker that is killed loses what waits.
 
@@ -92,7 +94,10 @@ class _Scrubbing(BatchSpanProcessor):
     """Tools and their libraries make spans too, with addresses and exceptions in them."""
 
     def on_end(self, span: ReadableSpan) -> None:
-        said = span.status.description
+        said, events = span.status.description, span.events
+        scope = span.instrumentation_scope
+        if scope and scope.name == _MCP_SDK and not captures_content():
+            said, events = None, ()  # It quotes errors, which quote arguments.
         super().on_end(
             ReadableSpan(
                 name=scrub(span.name),
@@ -100,9 +105,7 @@ class _Scrubbing(BatchSpanProcessor):
                 parent=span.parent,
                 resource=span.resource,
                 attributes=_clean(span.attributes),
-                events=[
-                    Event(scrub(e.name), _clean(e.attributes), e.timestamp) for e in span.events
-                ],
+                events=[Event(scrub(e.name), _clean(e.attributes), e.timestamp) for e in events],
                 links=[trace.Link(link.context, _clean(link.attributes)) for link in span.links],
                 kind=span.kind,
                 status=trace.Status(span.status.status_code, said and scrub(said)),

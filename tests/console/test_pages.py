@@ -34,7 +34,7 @@ async def test_an_approval_gives_the_same_events_by_every_channel(
     def plain(value):
         if not isinstance(value, dict):
             return value
-        own = ("channel", "identity", "command", "key", "seconds", "expires_at")
+        own = ("channel", "identity", "command", "key", "seconds", "expires_at", "trace")
         return {name: plain(each) for name, each in value.items() if name not in own}
 
     stories, actors = [], []

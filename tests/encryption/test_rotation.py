@@ -79,6 +79,33 @@ async def test_encryption_is_turned_on_and_its_key_replaced_under_an_open_run(
         await stack.client.close()
 
 
+@pytest.mark.slow
+async def test_a_schedule_needs_the_old_key_until_it_has_a_result_under_the_new(
+    handrail_stack, keys
+):
+    async def fire():
+        before = len(await stack.client.ls(status="succeeded"))
+        await stack.services.temporal.get_schedule_handle(name).trigger()
+
+        async def done():
+            return len(await stack.client.ls(status="succeeded")) > before
+
+        await eventually(done)
+
+    async def needs(expected):
+        return (await rotate(stack.client)).needed_by == expected
+
+    async with handrail_stack(Shop().agent(), ["Done."], encryption={"keys": ["env:OLD"]}) as stack:
+        await stack.client.schedule(name := stack.config.task_queue, "desk", "Tidy", every="240h")
+        await fire()
+        await deploy(stack, "NEW", "OLD")
+        await eventually(lambda: needs({keys["OLD"]: [f"schedule {name}"]}))
+        await fire()
+        await eventually(lambda: needs({}))
+        await stack.client.unschedule(name)
+        await stack.client.close()
+
+
 async def test_rekeying_leaves_alone_what_a_worker_has_changed_since_it_was_read(store_url):
     old, new = bytes(32), bytes(range(32))
     row = {"run_id": "a", "head": "", "seq": 0, "tip": "", "fence": 0, "live": "before"}

@@ -68,7 +68,7 @@ class Bank:
         self.token = token = issue_token(
             config, signing_key(config), "ana", scopes=SCOPES, tenants=["*"]
         )
-        self.gateway = self.serve("serve", "--port", "0")
+        self.gateway = self.serve("serve", "--port", "0", OTEL_METRICS_EXPORTER="none")
         self.worker = self.serve("worker")
         self.url = re.search(r"http://\S+", self.gateway.wait_for("ready"))[0]
         headers = {"Authorization": f"Bearer {token}"}
@@ -326,6 +326,7 @@ async def test_content_is_scrubbed_and_an_unknown_outcome_is_counted(bank):
     )
 
     handle = (await bank.client.receipt(run)).calls[1].result
+    bank.http.get("/console/sign-in/link?ticket=QUERY")
     called, traceparent = new_trace()
     bank.http.post(f"/v1/callbacks/{handle}?q=QUERY", json=1, headers={"traceparent": traceparent})
     await bank.spans(called, once=["POST /v1/callbacks/{handle}"])
