@@ -123,6 +123,15 @@ async def keys_of(temporal: Client, run_id: str, execution: str | None) -> set[s
     return payloads.keys_within(history.events if history else ())
 
 
+async def keys_of_result(temporal: Client, run_id: str) -> set[str]:
+    """Empty unless the run's workflow has completed."""
+    history = await _fetch(temporal, run_id, None)
+    last = history.events[-1:] if history else ()
+    return payloads.keys_within(
+        event for event in last if event.HasField("workflow_execution_completed_event_attributes")
+    )
+
+
 def _decrypt(history: WorkflowHistory, keyring: Keyring) -> None:
     is_handled = False
     for event in reversed(history.events):

@@ -62,10 +62,7 @@ async def rotate(client: "Client") -> Rotation:
 async def _may_carry_old_result(temporal: Temporal, schedule: ScheduleInfo, first: str) -> bool:
     """Temporal hands each firing the last one's result, which a worker must be able to read."""
     for run_id in schedule.recent_runs:
-        history = await histories.fetch(temporal, run_id, None)
-        last = history.events[-1] if history else None
-        completed = last and last.HasField("workflow_execution_completed_event_attributes")
-        if completed and await histories.keys_of(temporal, run_id, None) == {first}:
+        if await histories.keys_of_result(temporal, run_id) == {first}:
             return False
     return bool(schedule.recent_runs)
 

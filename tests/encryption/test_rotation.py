@@ -1,4 +1,5 @@
 import asyncio
+import time
 from contextlib import closing
 
 import pytest
@@ -85,6 +86,8 @@ async def test_a_schedule_needs_the_old_key_until_it_has_a_result_under_the_new(
 ):
     async def fire():
         before = len(await stack.client.ls(status="succeeded"))
+        second = int(time.time())  # A firing is named by its second.
+        await eventually(lambda: int(time.time()) > second)
         await stack.services.temporal.get_schedule_handle(name).trigger()
 
         async def done():
