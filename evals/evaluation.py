@@ -25,6 +25,7 @@ from handrail.evals.trajectories import Trajectory, diff
 from handrail.evals.variants import TODAY, Variant
 from handrail.units import Duration, parse_duration
 from handrail.workers.dev_server import DevServer
+from handrail.workers.temporal_binary import configured_binary
 
 _PORTS = {"port": 27233, "ui_port": 28233}  # not the usual ones, which `dev` may want meanwhile
 
@@ -172,9 +173,6 @@ async def _scratch(config: Config, server_root: Path | None) -> AsyncIterator[tu
         folder = Path(held.enter_context(TemporaryDirectory(prefix="handrail-eval-")))
         held.enter_context(ignoring_outside_temporal(folder))
         if server_root is None:
-            binary = config.dev.temporal_binary
-            if binary and Path(binary).name != binary:
-                binary = str(config.root / Path(binary).expanduser())
-            dev = _PORTS | {"temporal_binary": binary}
+            dev = _PORTS | {"temporal_binary": configured_binary(config)}
             await held.enter_async_context(DevServer(Config.parse({"root": folder, "dev": dev})))
         yield server_root or folder, folder

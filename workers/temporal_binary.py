@@ -8,12 +8,21 @@ from pathlib import Path
 from filelock import AsyncFileLock, Timeout
 from platformdirs import user_cache_path
 
+from handrail.config import Config
 from handrail.errors import ConfigError, Unavailable
 from handrail.text import one_line
 
 VERSION = "1.7.0"
 
 _OTHER_WAYS = "put the Temporal CLI on PATH, or name it in `dev.temporal_binary`"
+
+
+def configured_binary(config: Config) -> str | None:
+    """A bare name is looked up on PATH; a relative path starts at the project's folder."""
+    setting = config.dev.temporal_binary
+    if setting and Path(setting).name != setting and not setting.startswith("~"):
+        return str(config.root / setting)
+    return setting
 
 
 async def find_temporal(setting: str | None, report: Callable[[str], None]) -> Path:

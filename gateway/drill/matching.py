@@ -1,4 +1,8 @@
-"""Makes up a text for a regular expression."""
+"""Makes up a text for a regular expression.
+
+The standard library has no public parser of patterns. This private one is what `re.compile` uses,
+so it reads a pattern exactly as the validator will, and each guess is validated before it is used.
+"""
 
 import re
 import string

@@ -14,6 +14,7 @@ from handrail.connectors.binding import bound
 from handrail.gateway.drill.counters import Counters
 from handrail.loading import load_app
 from handrail.tools import Tool
+from handrail.workers.temporal_binary import configured_binary
 
 _PORTS = {"port": 29233, "ui_port": 30233}  # not the usual ones, which `dev` may want meanwhile
 
@@ -68,13 +69,10 @@ def stand_in_config(project: Config, root: Path, *, model_url: str, issuer: str 
     models = {name: {"base_url": model_url, "model": name, "retries": 0} for name in project.models}
     tokens = {"audience", "name_claim", "tenants_claim", "scopes_claim"}
     gateway = {"issuer": issuer, "requests_per_minute": 1_000_000}
-    binary = project.dev.temporal_binary
-    if binary and Path(binary).name != binary:
-        binary = str(project.root / Path(binary).expanduser())
     return Config.parse(
         {
             "root": root,
-            "dev": _PORTS | {"temporal_binary": binary},
+            "dev": _PORTS | {"temporal_binary": configured_binary(project)},
             "gateway": project.gateway.model_dump(include=tokens) | gateway,
             "models": models,
             "tenants": tenants,
