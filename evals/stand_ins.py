@@ -10,6 +10,7 @@ from handrail.config import ApprovalSettings, Config, ModelSettings, Price, Tena
 from handrail.context import Context
 from handrail.engine.terms import Pace
 from handrail.prices import price_of
+from handrail.settings import anchored
 from handrail.tools import Arguments, Tool
 from handrail.units import format_duration
 from handrail.waiting import Polled
@@ -59,9 +60,8 @@ def _stand_in(tool: Tool, serve: Serve) -> Tool:
 def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Config:
     """The project's models and its tenants' rules, without its store, caps, slots or webhooks."""
 
-    def anchored(reference: str) -> str:
-        source, _, name = reference.partition(":")
-        return f"file:{config.root / Path(name).expanduser()}" if source == "file" else reference
+    def all_anchored(given: dict[str, str]) -> dict[str, str]:
+        return {name: anchored(reference, config.root) for name, reference in given.items()}
 
     def playable(rule: ApprovalSettings) -> ApprovalSettings:
         return rule.model_copy(update={"expiry": None, "verified": False})
@@ -69,8 +69,8 @@ def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Conf
     tenants = {
         name: Tenant(
             autonomy="production",
-            secrets={key: anchored(value) for key, value in tenant.secrets.items()},
-            model_keys={key: anchored(value) for key, value in tenant.model_keys.items()},
+            secrets=all_anchored(tenant.secrets),
+            model_keys=all_anchored(tenant.model_keys),
             tools=tenant.tools,
             approval=playable(tenant.approval),
             approval_for={tool: playable(rule) for tool, rule in tenant.approval_for.items()},
@@ -78,7 +78,9 @@ def stand_in_config(config: Config, root: Path, store: Path, queue: str) -> Conf
         for name, tenant in ({"default": Tenant()} | config.tenants).items()
     }
     models = {
-        name: model.model_copy(update={"api_key": model.api_key and anchored(model.api_key)})
+        name: model.model_copy(
+            update={"api_key": model.api_key and anchored(model.api_key, config.root)}
+        )
         for name, model in config.models.items()
     }
     settings = {"root": root, "store": f"sqlite:///{store}", "task_queue": queue}

@@ -2,9 +2,8 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,10 +13,10 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from handrail.approvals import Approval
+from handrail.config_file import FILE_NAME as FILE_NAME
+from handrail.config_file import find_file, problem, read_settings
 from handrail.connectors.settings import ConnectorSettings
 from handrail.engine.terms import Autonomy
 from handrail.errors import ConfigError, NotFound, choices
@@ -30,11 +29,9 @@ from handrail.settings import (
     Section,
     Url,
     UrlOrRef,
+    anchored,
     currency_in_force,
 )
-from handrail.text import decode_file, one_line
-
-FILE_NAME = "handrail.toml"
 
 
 class Price(Section):
@@ -150,14 +147,6 @@ class EncryptionSettings(Section):
     keys: list[SecretRef] = Field(min_length=1)
     """The first encrypts. Each decrypts."""
 
-    def anchored(self, root: Path) -> Self:
-        """Evals copy the settings to another root, where a relative path would find nothing."""
-        keys = [
-            f"file:{root / Path(key[5:]).expanduser()}" if key.startswith("file:") else key
-            for key in self.keys
-        ]
-        return self.model_copy(update={"keys": keys})
-
 
 class Config(Section):
     root: Path = Field(default_factory=Path.cwd)
@@ -180,7 +169,8 @@ class Config(Section):
     def _anchor_keys(
         cls, given: EncryptionSettings | None, info: ValidationInfo
     ) -> EncryptionSettings | None:
-        return given and given.anchored(info.data.get("root", Path()).absolute())
+        root = info.data.get("root", Path()).absolute()
+        return given and EncryptionSettings(keys=[anchored(key, root) for key in given.keys])
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
@@ -201,14 +191,8 @@ class Config(Section):
     @classmethod
     def load(cls, path: str | Path | None = None) -> "Config":
         """Read `path`, or `HANDRAIL_CONFIG`, or the nearest file from the working directory up."""
-        file = _find(path or os.environ.get("HANDRAIL_CONFIG"))
-        try:
-            data = tomllib.loads(decode_file(file.read_bytes(), str(file)))
-        except OSError as error:
-            raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise ConfigError(f"{file} is not valid TOML: {error}.") from None
-        return cls.parse(_merged(data, _overrides()) | {"root": file.parent}, source=str(file))
+        file = find_file(path or os.environ.get("HANDRAIL_CONFIG"))
+        return cls.parse(read_settings(cls, file) | {"root": file.parent}, source=str(file))
 
     @classmethod
     def parse(cls, data: dict[str, Any], *, source: str = "the configuration") -> "Config":
@@ -216,7 +200,7 @@ class Config(Section):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = "".join(f"\n  {_problem(detail)}" for detail in error.errors())
+            problems = "".join(f"\n  {problem(cls, detail)}" for detail in error.errors())
             raise ConfigError(f"{source} has wrong settings:{problems}") from None
         finally:
             currency_in_force.reset(token)
@@ -243,62 +227,3 @@ class Config(Section):
 def _must_name(setting: str, name: str, known: set[str]) -> None:
     if name not in known:
         raise ValueError(f"{setting}: {name!r} cannot be named here. {choices(name, known)}")
-
-
-def _find(given: str | Path | None) -> Path:
-    if given:
-        path = Path(given).expanduser().resolve()
-        return path / FILE_NAME if path.is_dir() else path
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if (folder / FILE_NAME).is_file():
-            return folder / FILE_NAME
-    raise ConfigError(f"No {FILE_NAME} in {here} or above it. Run `handrail init` to make one.")
-
-
-def _overrides() -> dict[str, Any]:
-    class Environment(BaseSettings, Config):  # type: ignore[misc]
-        pass
-
-    source = EnvSettingsSource(
-        Environment, env_prefix="HANDRAIL_", env_nested_delimiter="__", env_ignore_empty=True
-    )
-    try:
-        return source()
-    except SettingsError as error:
-        raise ConfigError(f"A HANDRAIL_* variable is wrong: {error}.") from None
-
-
-def _merged(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    # Names of variables have no case and no hyphens; names of models and tenants may.
-    spelling = {key.lower().replace("-", "_"): key for key in base}
-    for name, value in overrides.items():
-        key = spelling.get(name, name)
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if nested else value
-    return merged
-
-
-def _problem(detail: ErrorDetails) -> str:
-    message = detail["msg"].removeprefix("Value error, ")
-    if detail["type"] == "extra_forbidden":
-        hint = choices(str(detail["loc"][-1]), _section_at(detail["loc"][:-1]).model_fields)
-        message = f"no such setting here. {hint if hint.startswith('Did') else ''}".strip()
-    elif detail["type"] == "missing":
-        message = "this setting is required"
-    where = ".".join(map(str, detail["loc"]))
-    return one_line(f"{where}: {message}" if where else message, 400)
-
-
-def _section_at(path: tuple[int | str, ...]) -> type[Section]:
-    """The section that a path such as ("tenants", "acme", "cap") leads to."""
-    section: type[Section] = Config
-    steps = iter(path)
-    for name in steps:
-        kind = section.model_fields[str(name)].annotation
-        if get_origin(kind) is dict:
-            next(steps, None)
-        kinds = (kind, *get_args(kind))
-        section = next(k for k in kinds if isinstance(k, type) and issubclass(k, Section))
-    return section

@@ -3,6 +3,7 @@
 import re
 from contextvars import ContextVar
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -11,6 +12,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from handrail.units import parse_amount, parse_count, parse_duration
 
 currency_in_force: ContextVar[str | None] = ContextVar("currency", default=None)
+
+
+def anchored(reference: str, root: Path) -> str:
+    """A secret's reference that holds from any folder. Evals copy the settings to another root."""
+    source, _, name = reference.partition(":")
+    return f"file:{root / Path(name).expanduser()}" if source == "file" else reference
 
 
 def _reference(text: str) -> str:
