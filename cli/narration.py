@@ -1,4 +1,7 @@
-"""A run's events, told as they happen."""
+"""A run's events, told as they happen.
+
+It leaves out the routine and shortens the rest. `evidence/timeline.py` words each event in full.
+"""
 
 from rich.text import Text
 

@@ -9,17 +9,16 @@ import anyio
 from mcp.server.stdio import stdio_server
 
 from handrail.cli.attending import LogFormat
-from handrail.cli.console_links import _address_file
 from handrail.cli.plumbing import note, silence_temporal
 from handrail.client import Client
 from handrail.config import Config
 from handrail.errors import Forbidden
 from handrail.gateway.access import Access, Gateway
+from handrail.gateway.address import gateway_url
 from handrail.gateway.identity import EVERY_TENANT, Principal
 from handrail.gateway.mcp.caller import CHANNEL, USUAL_SCOPES, Caller
 from handrail.gateway.mcp.server import create_server
 from handrail.gateway.mcp.tools import tools_of
-from handrail.gateway.server import local_url
 from handrail.loading import load_app
 from handrail.pinning import check_tenants
 
@@ -43,9 +42,9 @@ async def serve_stdio(tenants: list[str]) -> None:
             """Anew for each request, as a token expires and the console may move."""
             if token:
                 principal = _kept_to(tenants, await gateway.verifier.verify(token))
-                return Caller(gateway.access(principal, channel=CHANNEL), _site(config))
+                return Caller(gateway.access(principal, channel=CHANNEL), gateway_url(config))
             user = Principal(client.actor.name, frozenset({EVERY_TENANT}), frozenset(USUAL_SCOPES))
-            return Caller(Access(_kept_to(tenants, user), client), _site(config))
+            return Caller(Access(_kept_to(tenants, user), client), gateway_url(config))
 
         note(_introduction((await identify()).access))
         server = create_server(tools_of(app), identify)
@@ -68,16 +67,6 @@ def _kept_to(tenants: list[str], principal: Principal) -> Principal:
         if not principal.belongs_to(tenant):
             raise Forbidden(f"HANDRAIL_TOKEN gives {principal.name} no access to {tenant!r}.")
     return replace(principal, tenants=frozenset(tenants) or principal.tenants)
-
-
-def _site(config: Config) -> str:
-    settings = config.gateway
-    if settings.public_url:
-        return settings.public_url.rstrip("/")
-    try:
-        return _address_file(config).read_text()
-    except OSError:
-        return local_url(settings.host, settings.port)
 
 
 def _introduction(access: Access) -> str:

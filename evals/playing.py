@@ -27,6 +27,7 @@ from handrail.evals.scripted_model import ScriptedModel
 from handrail.evals.stand_ins import stand_in_app, stand_in_config, with_recorded_model
 from handrail.evals.tape import DECLINED, ENDS_HERE, HAS_RESULT, Tape
 from handrail.evals.trajectories import Step, Trajectory
+from handrail.limits import LAST_SEQ
 from handrail.records import gather
 from handrail.starting import enrol, ensure_started
 from handrail.store import tables
@@ -133,7 +134,7 @@ class _Play:
     # The people
 
     async def _attend(self) -> None:
-        async for update in self._client.watch(self._start.run_id, after=2**31 - 1):
+        async for update in self._client.watch(self._start.run_id, after=LAST_SEQ):
             for run in update.waiting:
                 for request in run.requests:
                     await self._decide(run.id, request)

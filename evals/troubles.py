@@ -9,8 +9,8 @@ from handrail.digests import digest
 from handrail.engine import events as ev
 from handrail.engine.calls import CallLog, LoggedCall
 from handrail.engine.requests import describe
+from handrail.results import Fault
 
-Fault = Literal["state", "authority", "reasoning", "undecided"]
 Kind = Literal["outage", "reply", "call", "repeat"]
 
 _FAULTS: dict[ev.Outcome, tuple[Fault, str]] = {

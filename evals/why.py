@@ -2,15 +2,16 @@
 
 import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from handrail.engine import events as ev
-from handrail.engine.terms import Value
-from handrail.engine.views import Run, Status
-from handrail.evals.troubles import Fault, Trouble, Troubles, step_of
+from handrail.engine.views import Run
+from handrail.evals.troubles import Trouble, Troubles, step_of
 from handrail.evidence.timeline import sentence
 from handrail.evidence.writes import Write
 from handrail.receipts import Receipt
+from handrail.results import Diagnosis as Diagnosis
+from handrail.results import Evidence
 from handrail.stuck import next_command
 from handrail.text import one_line
 
@@ -19,27 +20,6 @@ if TYPE_CHECKING:
 
 _LISTED = 10
 _LINE_CHARS = 300
-
-
-class Evidence(Value):
-    seq: int
-    kind: str
-    text: str
-
-
-class Diagnosis(Value):
-    run_id: str
-    status: Status
-    fault: Fault | Literal["none"]
-    step: int | None = None
-    """The first bad one. Steps count the model's replies, from 1."""
-    summary: str
-    evidence: list[Evidence] = []
-    recovered: list[str] = []
-    """Trouble that the run got over, and which is therefore not the cause."""
-    gaps: list[str]
-    next: str
-    """What to type."""
 
 
 async def why(client: "Client", run: str) -> Diagnosis:

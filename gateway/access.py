@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from handrail.client import Client, Runs
+from handrail.client import Client
 from handrail.engine import events as ev
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, Forbidden, NotFound
@@ -140,10 +140,10 @@ class Access:
     async def receipt(self, run_id: str) -> Receipt:
         return await self.client.receipt((await self.show(run_id)).id)
 
-    async def ls(self, *, tenant: str | None = None, **filters: Any) -> Runs:
+    async def ls(self, *, tenant: str | None = None, **filters: Any) -> list[Run]:
         return await self.client.ls(tenant=self.tenants("read", tenant), **filters)
 
-    async def inbox(self, *, tenant: str | None = None) -> Runs:
+    async def inbox(self, *, tenant: str | None = None) -> list[Run]:
         return await self.client.inbox(tenant=self.tenants("read", tenant))
 
     async def stuck(self, *, tenant: str | None = None) -> list[Stuck]:

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from handrail.client import Client
 from handrail.errors import ConfigError
 from handrail.gateway.access import Gateway
+from handrail.gateway.address import local_url
 from handrail.gateway.app import create_app
 
 _DRAIN_SECONDS = 2  # Streams never end by themselves, and their clients can resume elsewhere.
@@ -58,11 +59,6 @@ async def running_gateway(
         finally:
             server.should_exit = True
             await serving
-
-
-def local_url(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _listen(host: str, port: int, give_way: bool) -> socket.socket:

@@ -9,7 +9,23 @@ if TYPE_CHECKING:
     from handrail.client import Client
     from handrail.context import Context
     from handrail.diff import Diff
-    from handrail.errors import HandrailError, NotPerformed
+    from handrail.engine.views import OpenRequest, Run
+    from handrail.errors import (
+        ConfigError,
+        Forbidden,
+        HandrailError,
+        InvalidArguments,
+        NotFound,
+        NotPerformed,
+        NotRepeatable,
+        Refused,
+        Unauthenticated,
+        Unavailable,
+    )
+    from handrail.receipts import Receipt
+    from handrail.remote import RemoteClient
+    from handrail.results import Diagnosis, Replayed, ScheduleInfo, Stuck, Update, Verdict
+    from handrail.store.runs import cursor_after
     from handrail.suspending import Resumption, Suspend
     from handrail.tools import Tool, tool
 
@@ -19,37 +35,71 @@ __all__ = [
     "Approval",
     "Budget",
     "Client",
+    "ConfigError",
     "Context",
+    "Diagnosis",
     "Diff",
+    "Forbidden",
     "HandrailError",
+    "InvalidArguments",
+    "NotFound",
     "NotPerformed",
+    "NotRepeatable",
+    "OpenRequest",
+    "Receipt",
+    "Refused",
+    "RemoteClient",
+    "Replayed",
     "Resumption",
+    "Run",
+    "ScheduleInfo",
+    "Stuck",
     "Suspend",
     "Tool",
+    "Unauthenticated",
+    "Unavailable",
+    "Update",
+    "Verdict",
     "connector",
+    "cursor_after",
     "tool",
 ]
 
 _HOMES = {
-    "Agent": "agents",
-    "App": "agents",
-    "Approval": "approvals",
-    "Budget": "agents",
-    "Client": "client",
-    "Context": "context",
-    "Diff": "diff",
-    "HandrailError": "errors",
-    "NotPerformed": "errors",
-    "Resumption": "suspending",
-    "Suspend": "suspending",
-    "Tool": "tools",
-    "connector": "agents",
-    "tool": "tools",
+    "agents": ("Agent", "App", "Budget", "connector"),
+    "approvals": ("Approval",),
+    "client": ("Client",),
+    "context": ("Context",),
+    "diff": ("Diff",),
+    "engine.views": ("OpenRequest", "Run"),
+    "errors": (
+        "ConfigError",
+        "Forbidden",
+        "HandrailError",
+        "InvalidArguments",
+        "NotFound",
+        "NotPerformed",
+        "NotRepeatable",
+        "Refused",
+        "Unauthenticated",
+        "Unavailable",
+    ),
+    "receipts": ("Receipt",),
+    "remote": ("RemoteClient",),
+    "results": ("Diagnosis", "Replayed", "ScheduleInfo", "Stuck", "Update", "Verdict"),
+    "store.runs": ("cursor_after",),
+    "suspending": ("Resumption", "Suspend"),
+    "tools": ("Tool", "tool"),
 }
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `handrail --help` and the workflow sandbox pay for none of it.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'handrail' has no attribute {name!r}")
-    return getattr(import_module(f"handrail.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"handrail.{home}"), name)
+    raise AttributeError(f"module 'handrail' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

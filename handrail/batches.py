@@ -24,7 +24,7 @@ from handrail.text import byte_size, one_line, to_json
 from handrail.vault import Vault
 
 if TYPE_CHECKING:
-    from handrail.client import Client
+    from handrail.verbs.start import Start
 
 MOST_ROWS = 100_000
 MOST_BYTES = 64 * limits.KB * limits.KB
@@ -72,7 +72,7 @@ def read_batch(
 
 
 async def start_batch(
-    client: "Client",
+    client: "Start",
     agent: str,
     rows: Sequence[Row],
     *,
@@ -181,7 +181,7 @@ class _Plan:
 
 
 def _plan(
-    client: "Client",
+    client: "Start",
     agent: str,
     rows: Sequence[Row],
     tenant: str | None,

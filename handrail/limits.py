@@ -18,3 +18,4 @@ WRITE_ATTEMPTS = 3
 TOOL_SECONDS = 24 * 3600
 OPEN_CALLBACKS = 8
 SUSPENSION_BYTES = 32 * KB
+LAST_SEQ = 2**31 - 1  # of an event. As a watcher's `after`, it asks for the run and no events.

@@ -4,8 +4,10 @@ from datetime import datetime
 from typing import Literal
 
 from handrail.engine.terms import Value
-from handrail.engine.views import Run
+from handrail.engine.views import Run, Status
 from handrail.receipts import Moment
+
+Fault = Literal["state", "authority", "reasoning", "undecided"]
 
 
 class Verdict(Value):
@@ -64,3 +66,24 @@ class ScheduleInfo(Value):
     paused: bool
     next_at: datetime | None
     recent_runs: list[str]
+
+
+class Evidence(Value):
+    seq: int
+    kind: str
+    text: str
+
+
+class Diagnosis(Value):
+    run_id: str
+    status: Status
+    fault: Fault | Literal["none"]
+    step: int | None = None
+    """The first bad one. Steps count the model's replies, from 1."""
+    summary: str
+    evidence: list[Evidence] = []
+    recovered: list[str] = []
+    """Trouble that the run got over, and which is therefore not the cause."""
+    gaps: list[str]
+    next: str
+    """What to type."""

@@ -16,7 +16,7 @@ from handrail.text import decode_file, well_formed
 
 MASK = "[secret]"
 # Local servers are given keys such as "none", which ordinary text is full of.
-_SHORTEST_MODEL_KEY = 8
+SHORTEST_MODEL_KEY = 8
 
 
 class Vault:
@@ -37,7 +37,7 @@ class Vault:
                 yield from ((tenant.webhook.secret, 1), (tenant.webhook.url, 1))
         if self._config.encryption:
             yield from ((reference, 1) for reference in self._config.encryption.keys)
-        yield from ((key, _SHORTEST_MODEL_KEY) for key in keys)
+        yield from ((key, SHORTEST_MODEL_KEY) for key in keys)
 
     def read(self, reference: str, *, shortest: int = 1) -> str:
         """The value behind "env:NAME" or "file:PATH", read anew so that rotation takes effect."""
@@ -70,7 +70,7 @@ class Vault:
     def model_key(self, tenant: str, model: str) -> str | None:
         own = self._config.tenant(tenant).model_keys.get(model)
         reference = own or self._config.model(model).api_key
-        return self.read(reference, shortest=_SHORTEST_MODEL_KEY) if reference else None
+        return self.read(reference, shortest=SHORTEST_MODEL_KEY) if reference else None
 
     def scrub(self, text: str) -> str:
         text = well_formed(text)

@@ -33,14 +33,13 @@ from handrail.store import Store, notices, pools, runs
 from handrail.stuck import workers_polling
 from handrail.text import one_line
 from handrail.tools import Tool
-from handrail.vault import Vault
+from handrail.vault import SHORTEST_MODEL_KEY, Vault
 from handrail.workers.grants import Grant, grant_of
-from handrail.workers.temporal_binary import find_temporal
+from handrail.workers.temporal_binary import configured_binary, find_temporal
 
 Findings = AsyncIterator[Finding]
 
 _NEARLY_SPENT = 90  # per cent
-_SHORTEST_SCRUBBED = 8  # As the vault has it: a model key such as "none" is left in text.
 
 
 class Check(Value):
@@ -51,23 +50,28 @@ class Check(Value):
     """Empty where the text already ends with one."""
 
 
-class Diagnosis(Value):
+class Examination(Value):
     ok: bool
     checks: list[Check]
     grants: list[Grant]
 
 
-async def diagnose(config: Config | str | Path | None = None, app: App | None = None) -> Diagnosis:
+Diagnosis = Examination
+
+
+async def diagnose(
+    config: Config | str | Path | None = None, app: App | None = None
+) -> Examination:
     """Secrets, programs and folders are those of this process, so run it where the worker runs."""
     try:
         config = config if isinstance(config, Config) else Config.load(config)
     except ConfigError as error:
         failure = Check(part="config", level="fail", text=str(error))
-        return Diagnosis(ok=False, checks=[failure], grants=[])
+        return Examination(ok=False, checks=[failure], grants=[])
     doctor = _Doctor(config, app)
     checks = await doctor.examine()
     ok = all(check.level != "fail" for check in checks)
-    return Diagnosis(ok=ok, checks=checks, grants=doctor.grants)
+    return Examination(ok=ok, checks=checks, grants=doctor.grants)
 
 
 class _Doctor:
@@ -134,8 +138,8 @@ class _Doctor:
     async def _temporal(self) -> Findings:
         config = self._config
         if uses_embedded_stack() and not find_stack(config):
-            if setting := config.dev.temporal_binary:
-                await find_temporal(_beside(config, setting), lambda _: None)
+            if setting := configured_binary(config):
+                await find_temporal(setting, lambda _: None)
             yield Finding("warn", "The embedded stack is not running.", "Run `handrail dev`.")
             return
         temporal = await connect(config)
@@ -182,7 +186,7 @@ class _Doctor:
     async def _secrets(self) -> Findings:
         for setting, reference in _references(self._config):
             try:
-                self._vault.read(reference, shortest=_SHORTEST_SCRUBBED)
+                self._vault.read(reference, shortest=SHORTEST_MODEL_KEY)
             except ConfigError as error:
                 remedy = f"Provide it, or correct the setting in {FILE_NAME}."
                 yield Finding("fail", f"{setting}: {error}.", remedy)
@@ -273,7 +277,3 @@ def _undelivered(given_up: list[notices.Notice]) -> Iterator[Finding]:
             f"of run {last.run.id} on {last.run.updated_at:%Y-%m-%d}: {last.error}",
             f"Check tenants.{tenant}.webhook, and `handrail inbox` for what nobody was told of.",
         )
-
-
-def _beside(config: Config, program: str) -> str:
-    return str(config.root / Path(program).expanduser()) if "/" in program else program

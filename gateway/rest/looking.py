@@ -8,18 +8,16 @@ from fastapi import Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from handrail.engine.views import Run, Status
-from handrail.evals.why import Diagnosis, diagnose
 from handrail.gateway import streams
 from handrail.gateway.rest.bodies import Me, Page
 from handrail.gateway.routing import Caller, guarded_router
+from handrail.limits import LAST_SEQ
 from handrail.receipts import Receipt
-from handrail.results import Stuck, Update
+from handrail.results import Diagnosis, Stuck, Update
 from handrail.store.runs import cursor_after
 from handrail.telemetry.serving import is_about
 
 router = guarded_router("Look")
-
-_LAST_SEQ = 2**31 - 1
 
 
 def point_to(run: Run, response: Response) -> None:
@@ -103,11 +101,11 @@ async def wait(
     response_class=StreamingResponse,
     responses={200: {"content": {streams.MEDIA_TYPE: {}}}},
 )
-async def events(
+async def watch(
     caller: Caller,
     run: str,
-    after: Annotated[int, Query(ge=0, le=_LAST_SEQ)] = 0,
-    last_event_id: Annotated[int | None, Header(ge=0, le=_LAST_SEQ)] = None,
+    after: Annotated[int, Query(ge=0, le=LAST_SEQ)] = 0,
+    last_event_id: Annotated[int | None, Header(ge=0, le=LAST_SEQ)] = None,
 ) -> StreamingResponse:
     """Each stored `event`, with its number as id, and after each change the run's `state`."""
     start = after if last_event_id is None else last_event_id
@@ -128,10 +126,10 @@ async def events(
 @router.get("/runs/{run}/receipt")
 async def receipt(caller: Caller, run: str) -> Receipt:
     """What the run did, who allowed it and what it cost."""
-    return await caller.client.receipt((await caller.show(run)).id)
+    return await caller.receipt(run)
 
 
 @router.get("/runs/{run}/why")
 async def why(caller: Caller, run: str) -> Diagnosis:
     """What was at fault, at which step, and what to do next."""
-    return diagnose(await receipt(caller, run))
+    return await caller.client.why((await caller.show(run)).id)

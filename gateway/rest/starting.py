@@ -13,13 +13,13 @@ router = guarded_router("Start")
 
 
 @router.post("/runs", status_code=202)
-async def start(
+async def run(
     caller: Caller, response: Response, body: bodies.Start, idempotency_key: IdempotencyKey = None
 ) -> Run:
     """Start a run. It takes the scope `start`."""
-    run = await caller.start(**dict(body), idempotency_key=idempotency_key)
-    point_to(run, response)
-    return run
+    started = await caller.start(**dict(body), idempotency_key=idempotency_key)
+    point_to(started, response)
+    return started
 
 
 @router.post("/runs/{run}/fork", status_code=202)

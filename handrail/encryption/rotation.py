@@ -15,7 +15,7 @@ from handrail.store import rekeying
 from handrail.store.tables import executions, runs
 
 if TYPE_CHECKING:
-    from handrail.client import Client
+    from handrail.verbs.base import Base
 
 
 class Rotation(BaseModel):
@@ -31,7 +31,7 @@ class Rotation(BaseModel):
     warnings: list[str] = []
 
 
-async def rotate(client: "Client") -> Rotation:
+async def rotate(client: "Base") -> Rotation:
     store = client.store
     rewritten = await rekeying.rekey(store)
     first, *others = store.keyring.ids

@@ -25,13 +25,13 @@ from handrail.engine.seals import signed_by
 from handrail.engine.terms import Value
 from handrail.errors import ConfigError, HandrailError, Refused
 from handrail.evidence.files import write_file
-from handrail.evidence.signing import public_key_of, signing_key
+from handrail.evidence.signing import public_key_of
 from handrail.records import Record
 from handrail.store.ledger import Effect
 from handrail.text import from_json
 
 if TYPE_CHECKING:
-    from handrail.client import Client
+    pass
 
 VERSION = 1
 MAX_BYTES = 2**30
@@ -106,10 +106,6 @@ class Bundle:
             except (ValueError, DecodeError):
                 raise Broken(f"History {part.execution} cannot be decoded.") from None
         return found
-
-
-async def save_bundle(client: "Client", run: str, path: Path) -> Manifest:
-    return write_bundle(await client.record(run), signing_key(client.config), path)
 
 
 def write_bundle(record: Record, key: Ed25519PrivateKey, path: Path) -> Manifest:

@@ -20,7 +20,7 @@ from handrail.text import one_line
 from handrail.units import Duration, parse_duration
 
 if TYPE_CHECKING:
-    from handrail.client import Client
+    from handrail.verbs.look import Look
 
 # Each batch is one transaction, and workers wait for it.
 _BATCH = 50
@@ -49,7 +49,7 @@ class Pruned(Value):
 
 
 async def plan(
-    client: "Client",
+    client: "Look",
     *,
     older_than: Duration | None = None,
     run: str | None = None,
@@ -124,7 +124,7 @@ def _reason_to_keep(db: Connection, run: Run) -> str | None:
     return None
 
 
-async def prune(client: "Client", plan: Plan) -> Pruned:
+async def prune(client: "Look", plan: Plan) -> Pruned:
     """Carry a plan out. A run that has changed since it was drawn up is kept."""
     executions: dict[str, list[str]] = {}
     kept = list(plan.kept)
@@ -175,7 +175,7 @@ def _change_since(db: Connection, planned: Run, run: Run, kept: set[str]) -> str
     return _reason_to_keep(db, run)
 
 
-async def _delete_workflows(client: "Client", executions: dict[str, list[str]]) -> str | None:
+async def _delete_workflows(client: "Look", executions: dict[str, list[str]]) -> str | None:
     """Returns what stood in the way, if anything did."""
     try:
         async with client.temporal() as temporal:

@@ -1,4 +1,4 @@
-"""Each event in a sentence."""
+"""Each event in a sentence, for the record. `cli/narration.py` tells a run as it goes."""
 
 from typing import Any
 

@@ -8,8 +8,6 @@ import sqlalchemy as sa
 from handrail import histories, tool
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.evals.scripted_model import Fail, call
-from handrail.evals.why import why
-from handrail.evidence.bundles import save_bundle
 from handrail.evidence.html import to_html
 from handrail.evidence.pruning import plan, prune
 from handrail.evidence.verifying import verify
@@ -69,7 +67,7 @@ async def test_erasure_reaches_every_copy_and_leaves_the_chain(handrail_stack, a
         await client.store.write(notices.announce, before.run)
         await archived(stack, run, fork.run, *before.children)
         [(execution, history)] = (await client.store.read(archive.histories, run.id)).items()
-        await save_bundle(client, fork.run.id, tmp_path / "fork")
+        await client.bundle(fork.run.id, tmp_path / "fork")
         assert "Every blob (2) matches its hash." in (await verify(tmp_path / "fork")).checked
         await stack.stop_worker()
         salt = (await client.record(run.id)).links[0].entry.salt
@@ -92,8 +90,8 @@ async def test_erasure_reaches_every_copy_and_leaves_the_chain(handrail_stack, a
         assert receipt.run in await client.ls()
         assert [(w.tool, w.standing) for w in receipt.writes] == [("pay", "done"), ("wire", "done")]
         assert CANARY not in receipt.model_dump_json() + to_html(receipt)
-        assert (await why(client, run.id)).fault == "undecided"
-        await save_bundle(client, run.id, tmp_path / "erased")
+        assert (await client.why(run.id)).fault == "undecided"
+        await client.bundle(run.id, tmp_path / "erased")
         assert (await verify(tmp_path / "erased", config=stack.config)).status == "redacted"
         for refused in (client.resume, client.fork, lambda id: anext(client.watch(id))):
             for each in (run, fork.run):

@@ -14,7 +14,6 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from handrail import tool
 from handrail.evals.scripted_model import call
 from handrail.evals.why import diagnose
-from handrail.evidence.bundles import save_bundle
 from handrail.evidence.html import to_html
 from handrail.evidence.markdown import to_markdown
 from handrail.evidence.verifying import verify
@@ -182,7 +181,7 @@ async def test_a_write_on_a_branch_that_a_reset_abandoned_is_on_the_receipt(
     script = [call("mark", order=1), call("ask_human", question="Well?")]
     async with handrail_stack(Shop().agent(), script) as stack:
         await stack.request(run := await stack.start())
-        await save_bundle(stack.client, run.id, tmp_path / "before")
+        await stack.client.bundle(run.id, tmp_path / "before")
         events = (await handle(stack, run).fetch_history()).events
         first_task = next(
             e for e in events if e.HasField("workflow_task_completed_event_attributes")
@@ -201,7 +200,7 @@ async def test_a_write_on_a_branch_that_a_reset_abandoned_is_on_the_receipt(
         assert (receipt.calls, write.tool, write.standing) == ([], "mark", "done")
         assert "a reset abandoned" in write.notes[0]
         assert "## Abandoned events" in to_markdown(receipt)
-        await save_bundle(stack.client, run.id, tmp_path / "after")
+        await stack.client.bundle(run.id, tmp_path / "after")
         for name in ("before", "after"):
             found = await verify(tmp_path / name, config=stack.config)
             assert (found.problem, found.status) == (None, "intact")

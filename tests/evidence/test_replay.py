@@ -7,8 +7,6 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from handrail import Budget, histories
 from handrail.evals.exporting import export
 from handrail.evals.scripted_model import call
-from handrail.evals.why import why
-from handrail.evidence.bundles import save_bundle
 from handrail.evidence.verifying import verify
 from support.shop import Shop, eventually, handle
 
@@ -77,12 +75,12 @@ async def test_the_evidence_outlives_the_workflow_however_the_run_ended(
             assert receipt == before[goal]
             assert (receipt.run.status, receipt.complete) == (status, True)
             assert receipt.writes[0].standing == "done"
-            assert (await why(client, run)).fault == fault
+            assert (await client.why(run)).fault == fault
             assert [each.error for each in await client.replay(run)] == [None]
             await export(client, [run], tmp_path / "cases" / goal)
             [case] = (tmp_path / "cases" / goal).iterdir()
             assert "mark" in case.read_text()
-            await save_bundle(client, run, tmp_path / goal)
+            await client.bundle(run, tmp_path / goal)
             found = await verify(tmp_path / goal, config=stack.config)
             assert found.status == "intact"
             assert "Temporal does not have this run" in found.unchecked[-1]

@@ -6,7 +6,6 @@ import pytest
 
 from handrail import App, Approval, Budget, tool
 from handrail.evals.scripted_model import Call, Fail, Say, call
-from handrail.evals.why import why
 from support.shop import Shop, agent, handle
 
 LOOK, OTHER, REFUND = (
@@ -119,7 +118,7 @@ async def staged(shared_stack):
                 case "terminate":
                     await handle(stack, run).terminate()
             await stack.until(run, lambda now: now.ended or case.then == "leave")
-            return goal, await why(stack.client, run.id)
+            return goal, await stack.client.why(run.id)
 
         found = dict(await asyncio.gather(*(stage(*each) for each in CASES.items())))
     return stack.config, found

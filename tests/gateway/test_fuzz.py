@@ -25,7 +25,7 @@ tenants.values = ["default", "acme"]
 
 # The stream of an open run does not end.
 [[operations]]
-include-operation-id = "events"
+include-operation-id = "watch"
 parameters = {{ run = "{ended}" }}
 """
 

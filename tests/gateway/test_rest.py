@@ -1,4 +1,3 @@
-import inspect
 import logging
 import re
 
@@ -56,16 +55,9 @@ async def test_a_run_is_started_once_approved_by_name_and_streamed_from_any_poin
     }
     assert shop.done == [("refund", 7, 500)]
     assert (await http.get(f"{place}/why", headers=ana)).json()["fault"] == "none"
-
-
-def test_the_remote_client_takes_what_the_client_takes():
-    def shape(method):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()]
-
-    verbs = [name for name in vars(RemoteClient) if not name.startswith("_")]
-    assert {v: shape(getattr(RemoteClient, v)) for v in verbs} == {
-        v: shape(getattr(Client, v)) for v in verbs
-    }
+    async with RemoteClient(served.url, served.token("ana")) as client:
+        run_id = place.rpartition("/")[2]
+        assert await client.why(run_id) == await served.stack.client.why(run_id)
 
 
 async def test_the_remote_client_answers_controls_forks_and_promotes(served, remote):

@@ -25,7 +25,7 @@ JOB = {"agent": "desk", "goal": "Hi", "tenant": "acme"}
 # For each operation: the scopes that it takes, and a body that fits it.
 NEEDS = {
     "me": ("", None),
-    "start": ("start", JOB),
+    "run": ("start", JOB),
     "fork": ("read start", {}),
     "promote": ("start", None),
     "schedule": ("start", JOB | {"name": "refused", "every": "9d"}),
@@ -37,7 +37,7 @@ NEEDS = {
     "create_response": ("read start", {"model": "desk", "input": "Hi", "metadata": JOB}),
     "cancel_response": ("read start", None),
     **dict.fromkeys(("cancel", "pause", "resume", "steer"), ("start", {})),
-    **dict.fromkeys(("ls", "inbox", "stuck", "show", "wait", "events"), ("read", None)),
+    **dict.fromkeys(("ls", "inbox", "stuck", "show", "wait", "watch"), ("read", None)),
     **dict.fromkeys(("receipt", "why", "schedules", "retrieve_response"), ("read", None)),
 }
 
