@@ -42,13 +42,23 @@ def next_commands(run: "Run") -> list[str]:
             "paused": [f"resume {run.id}"],
         }[request.kind]
         return [f"handrail {each.format(f'{run.id} {request.id}')}" for each in templates]
+    if run.status == "failed":
+        return [f"handrail why {run.id}", f"handrail resume {run.id}{_more_room(run)}"]
     if not run.ended:
         verbs = ["watch"]
-    elif run.status != "succeeded":
+    elif run.status == "cancelled":
         verbs = ["receipt", "resume"]
     else:
         verbs = ["promote" if run.proposals else "receipt"]
     return [f"handrail {verb} {run.id}" for verb in verbs]
+
+
+def _more_room(run: "Run") -> str:
+    """A run that is resumed under the limit that stopped it only fails again."""
+    limits = run.limits
+    if limits.steps and run.steps >= limits.steps:
+        return f" --steps {limits.steps * 2}"
+    return ""
 
 
 def print_next(console: Console, run: "Run") -> None:
