@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from handrail.cli import completing
 from handrail.cli.plumbing import AsJson, By, RunId, examples, reporting
 from handrail.cli.sending import read_edit, send, text_or_file
 from handrail.text import from_json
@@ -12,7 +13,12 @@ from handrail.text import from_json
 commands = typer.Typer()
 
 RequestId = Annotated[
-    str, typer.Argument(metavar="REQUEST", help="The request's id, as `inbox` or `show` has it.")
+    str,
+    typer.Argument(
+        metavar="REQUEST",
+        help="The request's id, as `inbox` or `show` has it.",
+        autocompletion=completing.requests,
+    ),
 ]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the receipt.")]
 

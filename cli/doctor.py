@@ -6,7 +6,16 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from handrail.cli.plumbing import AsJson, Exit, execute, out, plain, print_result, silence_temporal
+from handrail.cli.plumbing import (
+    AsJson,
+    Exit,
+    examples,
+    execute,
+    out,
+    plain,
+    print_result,
+    silence_temporal,
+)
 
 if TYPE_CHECKING:
     from handrail.workers.doctor import Diagnosis
@@ -18,7 +27,7 @@ _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 _EFFECTS = {"read": "reads", "write": "writes", "irreversible": "irreversible"}
 
 
-@commands.command()
+@commands.command(epilog=examples("doctor"))
 def doctor(as_json: AsJson = False) -> None:
     """Check the project, and show what each agent may do.
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from handrail.cli import completing
 from handrail.cli.list_views import print_inbox, print_runs, print_stuck
 from handrail.cli.plumbing import AsJson, By, Exit, RunId, examples, note, print_result, with_client
 from handrail.cli.run_view import exit_code, print_outcome, print_run
@@ -16,10 +17,15 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant's runs.")]
+Tenant = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Only this tenant's runs.", autocompletion=completing.tenants
+    ),
+]
 
 
-@commands.command(epilog=examples("ls", "ls --status failed --since 2h"))
+@commands.command(epilog=examples("ls", "ls --status failed --since 2h", 'ls --text "order 1001"'))
 def ls(
     status: Annotated[
         list[str] | None,
@@ -31,8 +37,14 @@ def ls(
     ] = None,
     tenant: Tenant = None,
     agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this agent's runs.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Only this agent's runs.", autocompletion=completing.agents
+        ),
     ] = None,
+    text: Annotated[
+        str, typer.Option(metavar="WORDS", help="Only runs with this in their goal, agent or id.")
+    ] = "",
     since: Annotated[
         str | None, typer.Option(metavar="AGE", help="Only runs younger than this: 2h.")
     ] = None,
@@ -52,6 +64,7 @@ def ls(
             status=statuses,
             tenant=tenant,
             agent=agent,
+            text=text,
             since=since,
             older_than=older_than,
             limit=limit + 1 if limit else None,

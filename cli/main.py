@@ -51,7 +51,6 @@ app = typer.Typer(
     cls=_Verbs,
     help="Job control for LLM agents, on Temporal. New here? Try `handrail demo`.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode="rich",
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -25,6 +25,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from handrail.cli import completing
 from handrail.cli.reaching import client_for, is_remote
 from handrail.errors import HandrailError, Refused
 from handrail.text import one_line, printable
@@ -35,7 +36,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a unique prefix of it.")]
+RunId = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's id, or a unique prefix of it.", autocompletion=completing.runs
+    ),
+]
 By = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Who is acting, for the receipt. By default, your user."),

@@ -52,6 +52,7 @@ async def serve_stack(*, with_worker: bool) -> None:
             f"Temporal UI at {server.ui_url}",
             console=link_to(gateway),
             api=f"{gateway.url}/v1",
+            mcp=f"{gateway.url}/mcp",
             waiting=waiting_runs_url(server.ui_url),
             temporal=server.address,
             agents=", ".join(app.agents) if app else "none, until `handrail worker` runs",
@@ -93,6 +94,7 @@ async def serve_gateway(host: str | None, port: int | None) -> None:
         _ready(
             f"gateway at {serving.url}",
             console=f"{config.gateway.public_url or serving.url}/console/",
+            mcp=f"{config.gateway.public_url or serving.url}/mcp",
             openapi=f"{config.gateway.public_url or serving.url}/openapi.json",
             tokens=f"from {' or '.join(way for way in ways if way)}",
             agents=", ".join(app.agents),

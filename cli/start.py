@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from handrail.cli import completing
 from handrail.cli.list_views import print_schedules
 from handrail.cli.plumbing import AsJson, By, examples, out, plain, print_result, with_client
 from handrail.cli.reaching import is_remote
@@ -21,10 +22,15 @@ Level = Literal["draft", "sandbox", "production"]
 Autonomy = Annotated[
     Level | None, typer.Option(help="How much the run may do. By default, its tenant's level.")
 ]
-Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The tenant to act for.")]
+Tenant = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The tenant to act for.", autocompletion=completing.tenants),
+]
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the run's id and return.")]
 
-_AGENT = typer.Argument(metavar="AGENT", help="An agent of the app.")
+_AGENT = typer.Argument(
+    metavar="AGENT", help="An agent of the app.", autocompletion=completing.agents
+)
 
 
 @commands.command(

@@ -1,0 +1,66 @@
+"""Help, and completion in a real bash."""
+
+import json
+import sys
+
+from support import manual
+from support.command import EXECUTABLE, handrail
+
+
+def test_every_command_has_help_and_examples_that_parse():
+    for words, command in manual.verbs().items():
+        assert command.help, words
+        assert [each.name for each in command.params if not each.help] == [], words
+        if not hasattr(command, "commands"):
+            examples = list(manual.commands((command.epilog or "").replace("[dim]$[/] ", "")))
+            assert any(tuple(each[: len(words)]) == words for each in examples), words
+            for arguments in examples:
+                manual.parse(arguments)
+
+
+def test_help_loads_nothing_heavy(tmp_path):
+    result = handrail(tmp_path, "-X", "importtime", EXECUTABLE, "--help", executable=sys.executable)
+
+    assert "--install-completion" in result.out
+    loaded = {line.split("|")[-1].strip() for line in result.err.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"asyncio", "httpx", "pydantic", "sqlalchemy", "temporalio"}
+
+
+def offered(folder, *lines):
+    """What Tab offers at the end of each line, by the script that bash would have installed."""
+    script = """
+        PATH=$0:$PATH
+        eval "$(handrail --show-completion)"
+        read -r _ _ _ _ completer _ < <(complete -p handrail)
+        for line; do
+            read -ra COMP_WORDS <<< "handrail $line"
+            [[ $line == *" " ]] && COMP_WORDS+=("")
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            $completer handrail
+            echo "${COMPREPLY[*]}"
+        done
+    """
+    result = handrail(folder, "-c", script, EXECUTABLE.parent, *lines, executable="bash")
+    assert result.err == ""
+    return [line.split() for line in result.out.splitlines()]
+
+
+def test_tab_offers_verbs_and_options_and_is_silent_outside_a_project(tmp_path):
+    assert offered(tmp_path, "rec", "ls --te", "show ") == [["receipt"], ["--tenant", "--text"], []]
+
+
+def test_a_run_is_found_by_its_text_and_by_tab(served):
+    turns = [["ask_human", {"question": "Which Zeppelin?"}]]
+    run = served.run(*turns, expect=3)
+
+    listed = served("ls", "--text", "zeppelin", "--json").json
+    ids, requests, agents, tenants = offered(
+        served.folder, f"why {run['id'][:6]}", f"answer {run['id']} ", "run cl", "ls --tenant a"
+    )
+
+    assert [each["goal"] for each in listed] == [json.dumps(turns)]
+    assert served("ls", "--text", "no such goal", "--json").json == []
+    assert (ids, requests) == ([run["id"]], [run["requests"][0]["id"]])
+    assert (agents, tenants) == (["clerk"], ["acme"])
+    served.client("cancel", run["id"])
