@@ -125,6 +125,9 @@ def fork(
     ] = None,
     model: Model = None,
     autonomy: Annotated[Level, typer.Option(help="How much the fork may do.")] = "draft",
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The same key gives the same fork.")
+    ] = None,
     detach: Detach = False,
     by: By = None,
     as_json: AsJson = False,
@@ -137,7 +140,14 @@ def fork(
         await client.show(run)
         return await launch(
             client,
-            lambda: client.fork(run, step=step, message=message, model=model, autonomy=autonomy),
+            lambda: client.fork(
+                run,
+                step=step,
+                message=message,
+                model=model,
+                autonomy=autonomy,
+                idempotency_key=idempotency_key,
+            ),
             detach=detach,
             as_json=as_json,
         )

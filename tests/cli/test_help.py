@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from support import manual
 from support.command import EXECUTABLE, handrail
 
@@ -50,17 +52,17 @@ def test_tab_offers_verbs_and_options_and_is_silent_outside_a_project(tmp_path):
     assert offered(tmp_path, "rec", "ls --te", "show ") == [["receipt"], ["--tenant", "--text"], []]
 
 
+@pytest.mark.slow
 def test_a_run_is_found_by_its_text_and_by_tab(served):
-    turns = [["ask_human", {"question": "Which Zeppelin?"}]]
-    run = served.run(*turns, expect=3)
+    goal = json.dumps([["ask_human", {"question": "Which Zeppelin?"}]])
+    served.client("run", "clerk", '["Another."]')
+    run = served.client("wait", served.client("run", "clerk", goal).id)
 
     listed = served("ls", "--text", "zeppelin", "--json").json
-    ids, requests, agents, tenants = offered(
-        served.folder, f"why {run['id'][:6]}", f"answer {run['id']} ", "run cl", "ls --tenant a"
+    found = offered(
+        served.folder, f"why {run.id[:6]}", f"answer {run.id} ", "run cl", "ls --tenant a"
     )
 
-    assert [each["goal"] for each in listed] == [json.dumps(turns)]
-    assert served("ls", "--text", "no such goal", "--json").json == []
-    assert (ids, requests) == ([run["id"]], [run["requests"][0]["id"]])
-    assert (agents, tenants) == (["clerk"], ["acme"])
-    served.client("cancel", run["id"])
+    assert [each["id"] for each in listed] == [run.id]
+    assert found == [[run.id], [run.requests[0].id], ["clerk"], ["acme"]]
+    served.client("cancel", run.id)

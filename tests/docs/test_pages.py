@@ -5,6 +5,7 @@ import dis
 import json
 import re
 import tomllib
+from inspect import iscoroutinefunction
 from types import CodeType
 from unittest.mock import Mock
 
@@ -135,7 +136,7 @@ def test_a_wrong_page_is_caught(check, text, complaint, tmp_path):
         check(page, tmp_path)
 
 
-def test_the_reference_has_every_verb_and_setting_and_the_readme_every_page():
+def test_the_reference_has_every_verb_setting_and_method_and_the_readme_every_page():
     def named(page):
         return [span.content for span in spans(ROOT / page, "code_inline")]
 
@@ -147,6 +148,14 @@ def test_the_reference_has_every_verb_and_setting_and_the_readme_every_page():
 
     settings = {name.strip("[]").split(".")[0] for name in named("docs/configuration.md")}
     assert set(Config.model_fields) - settings == {"root"}
+
+    methods = {
+        name for name in dir(handrail.Client) if iscoroutinefunction(getattr(handrail.Client, name))
+    }
+    assert {name for name in methods if name[0] != "_"} - set(named("docs/python.md")) <= {
+        "close",
+        "record",
+    }
 
     linked = {ROOT / span.attrs["href"] for span in spans(ROOT / "README.md", "link_open")}
     assert set(ROOT.glob("docs/*.md")) - linked == set()

@@ -17,7 +17,9 @@ def example(tmp_path, monkeypatch, handrail_stack):
     copies = []
 
     def copy(name):
-        leftovers = shutil.ignore_patterns(".handrail", "shops", "var", "__pycache__")
+        leftovers = shutil.ignore_patterns(
+            ".handrail", "shops", "var", "outbox", "cases", "__pycache__"
+        )
         copies.append(folder := shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=leftovers))
         config = Config.load(folder)
         app = load_app(config)

@@ -1,54 +1,45 @@
-"""The example's README, followed with the real command."""
+"""The story of the example's README."""
 
 import runpy
-import shutil
 from pathlib import Path
 
 import pytest
 
-from handrail.evals.scripted_model import ScriptedModel
-from support.command import handrail, started
+from handrail.cli.run_view import next_commands
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples/ticket_desk"
+AGENT = Path(__file__).resolve().parents[2] / "examples/ticket_desk/ticket_desk.py"
 
 
 @pytest.mark.slow
-def test_a_job_is_settled_a_bad_run_explained_and_a_worse_prompt_caught(tmp_path):
-    agent = (EXAMPLE / "ticket_desk.py").read_text()
-    assert len(agent.splitlines()) <= 40
-    assert "temporal" not in agent.lower()
-    leftovers = shutil.ignore_patterns(".handrail", "outbox", "cases")
-    folder = shutil.copytree(EXAMPLE, tmp_path / "desk", ignore=leftovers)
-
-    def desk(*arguments, expect=0):
-        return handrail(folder, *arguments, expect=expect, env=env)
+async def test_a_job_is_settled_a_bad_run_explained_and_a_worse_prompt_caught(example):
+    assert len(AGENT.read_text().splitlines()) <= 40
+    assert "temporal" not in AGENT.read_text().lower()
+    folder, stack_with = example("ticket_desk")
 
     def outbox():
         return sorted(file.read_text().split(":")[0] for file in folder.glob("outbox/acme/*"))
 
-    with ScriptedModel(runpy.run_path(folder / "desk_model.py")["script"]) as model:
-        env = {"HANDRAIL_MODELS__SMALL__BASE_URL": model.url}
-        with started(folder, "dev", env=env) as dev:
-            dev.wait_for("ready")
-            desk("run", "desk", "Settle tickets 1, 2 and 3", "--tenant", "acme", expect=3)
-            [stuck] = desk("stuck", "--json").json
-            run, [question] = stuck["run"]["id"], stuck["run"]["requests"]
-            desk("answer", run, question["id"], "2026-03-05")
-            [approval] = desk("wait", run, "--json", expect=3).json["requests"]
-            assert [change["tool"] for change in approval["changes"]] == ["refund", "reply"]
-            assert outbox() == []
-            desk("approve", run, approval["id"])
-            desk("wait", run)
-            assert outbox() == ["refund 7", "reply 3"]
+    async with stack_with(runpy.run_path(folder / "desk_model.py")["script"]) as stack:
+        client = stack.client
+        run = await stack.start("Settle tickets 1, 2 and 3", tenant="acme")
+        [question] = (await client.wait(run.id)).requests
+        assert [each.run.id for each in await client.stuck()] == [run.id]
+        await client.answer(run.id, question.id, "2026-03-05")
+        [approval] = (await client.wait(run.id)).requests
+        assert [change.tool for change in approval.changes] == ["refund", "reply"]
+        assert outbox() == []
+        await client.approve(run.id, approval.id)
+        assert (await client.wait(run.id)).status == "succeeded"
+        assert outbox() == ["refund 7", "reply 3"]
 
-            bad = desk("run", "desk", "Settle ticket 9", "--tenant", "acme", expect=1).out
-            bad_id = bad.split()[1]
-            assert f"handrail why {bad_id}" in bad
-            assert f"handrail resume {bad_id} --steps 40" in bad
-            assert "repeated read_ticket(ticket=9)" in desk("why", bad_id).out
+        bad = await client.wait((await stack.start("Settle ticket 9", tenant="acme")).id)
+        advice = [f"handrail why {bad.id}", f"handrail resume {bad.id} --steps 40"]
+        assert next_commands(bad) == advice
+        assert "repeated read_ticket(ticket=9)" in (await client.why(bad.id)).model_dump_json()
 
-            desk("export", "--since", "7d", "--status", "succeeded")
-        worse = desk("eval", "cases", "--instructions", "hasty.txt", expect=1)
+        await client.export(output=folder / "cases", since="7d", status=["succeeded"])
+        report = await client.eval(folder / "cases", instructions=[folder / "hasty.txt"])
 
-    assert "without first asking" in worse.out
+    assert not report.passed
+    assert "without first asking" in report.model_dump_json()
     assert outbox() == ["refund 7", "reply 3"]
