@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Connection
@@ -25,13 +26,15 @@ from handrail.starting import enrol, first_launch
 from handrail.store import journal
 from handrail.text import one_line
 
-HEARTBEAT_SECONDS = 0.5
+_BEATS_TO_MISS = 4
+_SLOWEST_BEAT = timedelta(seconds=2)  # It is also how an activity learns that it is unwanted.
 
 
 class Activities:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._memories = Memories()
+        self._at_work = 0
 
     def all(self) -> list[Callable[..., Any]]:
         return [self.advance, self.write, self.commit, self.interrupt, self.enrol]
@@ -89,7 +92,11 @@ class Activities:
             session = await Session.open(self._services, writer, handoff, known)
             milestones.begin(session, handoff)
             async with _alongside(session.keep_watch()), _alongside(session.pass_on_live()):
-                after = await proceed(session, writing=writing)
+                self._at_work += 1
+                try:
+                    after = await proceed(session, writing=writing, crowd=self._at_work)
+                finally:
+                    self._at_work -= 1
             await session.stage()
             child = await children.launch_for(session)
             await milestones.report(session, handoff)
@@ -123,8 +130,10 @@ def _run_id() -> str:
 
 
 async def _heartbeat() -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_SECONDS)
+    """Each is a write to Temporal's database, so there are no more than it takes."""
+    patience = activity.info().heartbeat_timeout
+    while patience:
+        await asyncio.sleep(min(patience / _BEATS_TO_MISS, _SLOWEST_BEAT).total_seconds())
         activity.heartbeat()
 
 

@@ -78,8 +78,14 @@ def _safely(show: Callable[[Any], str], value: Any) -> str:
 
 def todays_tool(session: Session, call: PendingCall) -> Tool:
     """Raises `Refused` if the run's pinned terms no longer cover the tool."""
-    services = session.services
-    return current_tool(services.config, services.app, session.state.start, call.tool)
+    return tool_named(session, call.tool)
+
+
+def tool_named(session: Session, name: str) -> Tool:
+    if name not in session.tools:
+        services = session.services
+        session.tools[name] = current_tool(services.config, services.app, session.state.start, name)
+    return session.tools[name]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from handrail import limits
+from handrail.activities.invoking import tool_named
 from handrail.activities.models.oddities import looks_like_tool_call
 from handrail.activities.models.wire import Reply, WireCall
 from handrail.activities.session import Session
 from handrail.engine import events as ev
 from handrail.engine.forms import form_of
 from handrail.errors import InvalidArguments, Refused, choices
-from handrail.pinning import current_tool
 from handrail.schemas import schema_problem, validation_problem
 from handrail.text import from_json, one_line, storable, to_json
 
@@ -87,7 +87,7 @@ def _checked(session: Session, name: str, arguments: dict[str, Any]) -> dict[str
     if name not in start.agent.tools:
         shown = one_line(name, 64)
         raise Refused(f"There is no tool {shown!r}. {choices(shown, start.agent.tools)}")
-    tool = current_tool(session.services.config, session.services.app, start, name)
+    tool = tool_named(session, name)
     arguments = tool.validate(arguments)
     if tool.kind == "question":
         form_of(arguments)

@@ -24,6 +24,7 @@ from handrail.engine.views import view
 from handrail.errors import Unavailable
 from handrail.store import blobs, commits, journal
 from handrail.store.lookout import Glance
+from handrail.tools import Tool
 
 T = TypeVar("T")
 
@@ -72,6 +73,8 @@ class Session:
         self.memory = memory
         self.state = memory.state
         self.transcript = memory.transcript
+        self.tools: dict[str, Tool] = {}
+        """Today's code, for each pinned tool that has been checked against it."""
         self.added: list[Entry] = []
         self.added_bytes = 0
         self.wait: Wait | None = None
@@ -80,7 +83,7 @@ class Session:
         self.signalled = False
         """A signal is waiting to be judged, which happens between activities."""
         self._handed_at = memory.head.seq
-        self._cancelled = asyncio.Event()
+        self._under_way: asyncio.Task[Any] | None = None
         self._unstaged: list[Link] = []
         self._chores: list[Callable[[Connection], object]] = []
         self._live = ""
@@ -180,17 +183,18 @@ class Session:
 
     async def unless_cancelled(self, work: Coroutine[Any, Any, T]) -> T:
         """Raises `Interrupted`, having stopped `work`, if the run is cancelled first."""
-        task = asyncio.ensure_future(work)
-        alarm = asyncio.ensure_future(self._cancelled.wait())
+        if self.cancel_flag:
+            work.close()
+            raise Interrupted
+        task = asyncio.create_task(work)
+        self._under_way = task
         try:
-            await asyncio.wait([task, alarm], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                return task.result()
-        finally:
-            alarm.cancel()
-            if task.cancel():
-                await asyncio.wait([task])
-        raise Interrupted
+            return await task
+        except asyncio.CancelledError:
+            waiter = asyncio.current_task()
+            if not self.cancel_flag or (waiter and waiter.cancelling()):
+                raise
+            raise Interrupted from None
 
     def show(self, text: str) -> None:
         """Set what watchers see of the step under way. Any thread may call this."""
@@ -221,9 +225,9 @@ class Session:
 
     def _note(self, flags: journal.Flags) -> None:
         self.signalled |= flags.signalled_at == self._handed_at
-        if flags.cancel:
-            self.cancel_flag = flags.cancel
-            self._cancelled.set()
+        if flags.cancel and not self.cancel_flag and self._under_way:
+            self._under_way.cancel()
+        self.cancel_flag = flags.cancel or self.cancel_flag
 
     def _link(self, event: ev.Event) -> Link:
         entry = Entry.of(event, at=time.time(), salt=secrets.token_hex(16))

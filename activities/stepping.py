@@ -29,20 +29,25 @@ from handrail.engine.views import view
 from handrail.store import ledger, runs
 
 # Temporal's cost is per activity, so quick steps share one. Watchers see them when it ends.
-_SHARE_SECONDS = 3
+# A busy worker lets it go on for longer: its steps are slower, and more activities would slow them.
+_SHARE_SECONDS, _SECONDS_PER_NEIGHBOUR, _LONGEST_SHARE_SECONDS = 2, 0.5, 10
 _SHARE_TURNS = 20
 _SHARE_BYTES = 128 * limits.KB
 _LISTED_EFFECTS = 50
 
 
-async def proceed(session: Session, *, writing: bool) -> Next:
-    """With `writing`, do one write and nothing else. Without, do anything but a write."""
+async def proceed(session: Session, *, writing: bool, crowd: int) -> Next:
+    """With `writing`, do one write and nothing else. Without, do anything but a write.
+
+    `crowd` is how many activities this worker is running.
+    """
     state = session.state
     arrived = state.unserved is not None and _serves(session, state.unserved)
     if arrived:
         session.record(ev.Served())
     await _catch_up(session)
-    share = _Share(session, writing=writing)
+    seconds = min(_SHARE_SECONDS + _SECONDS_PER_NEIGHBOUR * (crowd - 1), _LONGEST_SHARE_SECONDS)
+    share = _Share(session, seconds, writing=writing)
     while True:
         if session.cancel_flag and not state.cancel and not state.end:
             session.record(session.cancel_flag)
@@ -64,10 +69,10 @@ async def proceed(session: Session, *, writing: bool) -> Next:
 class _Share:
     """How much of a run one activity takes on."""
 
-    def __init__(self, session: Session, *, writing: bool) -> None:
+    def __init__(self, session: Session, seconds: float, *, writing: bool) -> None:
         self._session = session
         self._writing = writing
-        self._began = time.monotonic()
+        self._until = time.monotonic() + seconds
         self._first_turn = session.state.turn
         self._over = False
         self._steps = 0
@@ -94,7 +99,7 @@ class _Share:
         return (
             self._over
             or self._session.signalled
-            or time.monotonic() - self._began > _SHARE_SECONDS
+            or time.monotonic() > self._until
             or self._session.state.turn - self._first_turn > _SHARE_TURNS
             or activity.is_worker_shutdown()
         )

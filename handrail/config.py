@@ -155,7 +155,7 @@ class Config(Section):
     currency: Annotated[str, AfterValidator(str.upper), Field(pattern="^[A-Za-z]{3}$")] = "USD"
     store: str | None = None
     task_queue: str = Field(default="handrail", min_length=1)
-    lost_after: Annotated[Seconds, Field(ge=2)] = 5
+    lost_after: Annotated[Seconds, Field(ge=2)] = 8
     decision_keys: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = []
     dev: DevSettings = DevSettings()
     gateway: GatewaySettings = GatewaySettings()

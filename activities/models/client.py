@@ -25,7 +25,7 @@ class Client(openai.AsyncOpenAI):
             max_retries=0,
             http_client=_Connections(
                 # The worker limits how many calls run at once; a second queue here would be unseen.
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
+                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
                 # Tenants share this pool, so nothing from one call may carry over to the next.
                 cookies=CookieJar(DefaultCookiePolicy(allowed_domains=())),
                 trust_env=not _is_loopback(url.hostname or ""),

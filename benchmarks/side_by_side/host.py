@@ -1,6 +1,7 @@
 """A contender's process: its worker and its client. It obeys one line of JSON at a time."""
 
 import asyncio
+import gc
 import json
 import os
 import sys
@@ -62,4 +63,5 @@ async def main(name: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000, 20)  # `handrail worker` does this, so every contender gets it.
     asyncio.run(main(sys.argv[1]))
