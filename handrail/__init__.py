@@ -94,7 +94,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `handrail --help` and the workflow sandbox pay for none of it.
+    # Loaded on first use, so that `handrail --help` pays for none of it.
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"handrail.{home}"), name)

@@ -48,9 +48,9 @@ class _Runner(SandboxedWorkflowRunner):
 
 
 def sandbox() -> SandboxedWorkflowRunner:
-    return _Runner(
-        restrictions=SandboxRestrictions.default.with_passthrough_modules(*_LAZY_LIBRARIES)
-    )
+    """The workflow keeps nothing in its module, so that need not be imported anew for each run."""
+    shared = ("handrail", *_LAZY_LIBRARIES)
+    return _Runner(restrictions=SandboxRestrictions.default.with_passthrough_modules(*shared))
 
 
 async def replay(histories: Mapping[str, WorkflowHistory]) -> list[Replayed]:

@@ -22,18 +22,17 @@ from temporalio.exceptions import (
 )
 from temporalio.exceptions import TimeoutError as TimedOut
 
-with workflow.unsafe.imports_passed_through():
-    from handrail import search_attributes
-    from handrail.engine import events as ev
-    from handrail.engine import protocol
-    from handrail.engine.chain import Entry
-    from handrail.engine.decisions import judge
-    from handrail.engine.fold import apply, fold
-    from handrail.engine.protocol import Handoff, Interruption, Launch, Next, Progress, Rest
-    from handrail.engine.state import State
-    from handrail.engine.terms import MAIN_QUEUE
-    from handrail.engine.views import Run, view
-    from handrail.workflows import display
+from handrail import search_attributes
+from handrail.engine import events as ev
+from handrail.engine import protocol
+from handrail.engine.chain import Entry
+from handrail.engine.decisions import judge
+from handrail.engine.fold import apply, fold
+from handrail.engine.protocol import Handoff, Interruption, Launch, Next, Progress, Rest
+from handrail.engine.state import State
+from handrail.engine.terms import MAIN_QUEUE
+from handrail.engine.views import Run, view
+from handrail.workflows import display
 
 RETRIES = RetryPolicy(
     initial_interval=timedelta(milliseconds=200),
