@@ -89,8 +89,8 @@ async def _poll(session: Session, call: PendingCall) -> None:
         return session.wait_until(time.time())  # The first look comes once the wait is on record.
     ctx = context_for(session, call)
     looked = await session.unless_cancelled(invoke(tool, tool.handler, ctx, call.arguments))
-    ready = looked.error is None and looked.value.done
-    text = (looked if looked.error else Returned(looked.value.result)).text(session.services.vault)
+    ready = not looked.failed and looked.value.done
+    text = (looked if looked.failed else Returned(looked.value.result)).text(session.services.vault)
     if ready:
         return session.finish(call, "ok", text)
     if time.time() < until:

@@ -124,10 +124,10 @@ async def _preview(session: Session, call: PendingCall, arguments: dict[str, Any
     if tool.preview is None:
         return _Preview()
     returned = await invoke(tool, tool.preview, context_for(session, call), arguments)
-    if returned.error is None:
+    if not returned.failed:
         returned = await asyncio.to_thread(_rendered, returned.value)
     text = returned.text(session.services.vault)
-    if returned.error and not returned.declined:
+    if returned.failed and not returned.declined:
         return _Preview.of(f"(The preview failed: {text})")
     return _Preview.of(text, declined=returned.declined)
 

@@ -34,6 +34,11 @@ class Returned:
     error: BaseException | None = None
 
     @property
+    def failed(self) -> bool:
+        """An exception that is also a collection may be false, so its truth is not asked for."""
+        return self.error is not None
+
+    @property
     def declined(self) -> bool:
         return isinstance(self.error, NotPerformed)
 
@@ -44,7 +49,7 @@ class Returned:
 
     def text(self, vault: Vault) -> str:
         """Scrubbed before it is cut, as half of a secret could no longer be found."""
-        if self.error is None:
+        if not self.failed:
             return clip(vault.scrub(self._value_text), limits.TOOL_OUTPUT_BYTES)
         message, kind = _safely(str, self.error), type(self.error).__name__
         kind = STOPPED if isinstance(self.error, NotRepeatable) else kind

@@ -108,7 +108,7 @@ async def reconcile(session: Session, call: PendingCall) -> None:
     early = time.time() < call.doubt.of.deadline
     ctx = context_for(session, call, receiver_key(call.doubt.of.key, call.doubt.of.generation))
     said = await invoke(tool, tool.reconcile, ctx, call.arguments) if tool.reconcile else Returned()
-    happened = None if said.error or said.value is None else said.value is not False
+    happened = None if said.failed or said.value is None else said.value is not False
     detail = clip(said.text(session.services.vault), limits.INLINE_BYTES)
     return session.record(
         ev.Reconciled(

@@ -45,4 +45,4 @@ def _conclude(session: Session, call: PendingCall, result: Returned | Refused) -
         session.finish(call, "refused", str(result))
     elif returned := suspensions.take(session, call, result):
         text = returned.text(session.services.vault)
-        session.finish(call, "error" if returned.error else "ok", text)
+        session.finish(call, "error" if returned.failed else "ok", text)

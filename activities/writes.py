@@ -168,11 +168,11 @@ class _Attempt:
 
     async def report(self, returned: Returned) -> None:
         self.text = text = returned.text(self._services.vault)
-        state: EffectState = "unknown" if returned.error else "succeeded"
+        state: EffectState = "unknown" if returned.failed else "succeeded"
         # That a repeat was not performed says nothing of the attempt before it.
         if returned.declined and not self._follows_doubt:
             state = "not_performed"
-        content = ev.Content(text=text) if returned.error else blobs.content_of(text)
+        content = ev.Content(text=text) if returned.failed else blobs.content_of(text)
 
         def report(db: Connection) -> bool:
             if content.blob:

@@ -127,6 +127,11 @@ class Bank:
 CHARGE = [[call("charge", cents=10), call("mail", text="Charged")], "Done."]
 
 
+class ErrorList(Exception):
+    def __len__(self):
+        return 0  # So it is false, and a failure all the same.
+
+
 @pytest.mark.parametrize(
     ("word", "attempts", "results"),
     [
@@ -138,7 +143,7 @@ CHARGE = [[call("charge", cents=10), call("mail", text="Charged")], "Done."]
 async def test_any_other_exception_suspends_the_change_set_for_a_person(
     handrail_stack, word, attempts, results
 ):
-    bank = Bank(ConnectionResetError("reset by peer"))
+    bank = Bank((ErrorList if attempts == 1 else ConnectionResetError)("reset by peer"))
     async with handrail_stack(bank.agent, CHARGE) as stack:
         run = await stack.start()
         await stack.approve(run)
