@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.history.v1 import History, HistoryEvent
 from temporalio.client import Client, WorkflowHistory
-from temporalio.service import RPCError, RPCStatusCode
 
 from handrail.config import Config
+from handrail.connection import unless_missing
 from handrail.digests import digest
 from handrail.encryption import payloads
 from handrail.encryption.keyring import Keyring, Undecryptable
@@ -146,21 +146,15 @@ def _decrypt(history: WorkflowHistory, keyring: Keyring) -> None:
 
 
 async def _fetch(temporal: Client, run_id: str, execution: str | None) -> WorkflowHistory | None:
-    try:
+    with unless_missing():
         return await temporal.get_workflow_handle(run_id, run_id=execution).fetch_history()
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        return None
+    return None
 
 
 async def latest_execution(temporal: Client, run_id: str) -> str | None:
-    try:
+    with unless_missing():
         return (await temporal.get_workflow_handle(run_id).describe()).run_id
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        return None
+    return None
 
 
 def to_bytes(history: WorkflowHistory) -> bytes:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection
 from temporalio.client import Client as Temporal
-from temporalio.service import RPCError, RPCStatusCode
 
 from handrail.config import Config
+from handrail.connection import unless_missing
 from handrail.engine import events as ev
 from handrail.engine.commands import parse
 from handrail.engine.decisions import identified, judge
@@ -77,13 +77,10 @@ async def _verdict(
 
 
 async def _signal(temporal: Temporal, run_id: str, verb: str, payload: dict[str, Any]) -> bool:
-    try:
+    with unless_missing():
         await temporal.get_workflow_handle(run_id).signal(verb, payload)
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 async def _reopen(

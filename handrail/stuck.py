@@ -10,9 +10,9 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowHandle
-from temporalio.service import RPCError
 
 from handrail.config import Config
+from handrail.connection import unless_missing
 from handrail.encryption import payloads
 from handrail.encryption.keyring import Keyring, Undecryptable
 from handrail.engine.views import OPEN, Run
@@ -102,9 +102,10 @@ def _by_its_row(run: Run) -> Stuck | None:
 async def _trouble(temporal: Temporal, run_id: str, queue: str) -> tuple[str, str, str] | None:
     handle, keyring = temporal.get_workflow_handle(run_id), payloads.keyring_of(temporal)
     no_worker = ("no_worker", f"no worker is taking tasks from {queue!r}", _START_A_WORKER)
-    try:
+    described = None
+    with unless_missing():
         described = (await handle.describe()).raw_description
-    except RPCError:
+    if described is None:
         return "no_worker", "its workflow is missing, and a worker will mend that", _START_A_WORKER
     if described.workflow_execution_info.HasField("close_time"):
         return (

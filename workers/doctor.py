@@ -15,12 +15,7 @@ from handrail.activities.models.probe import Finding, probe
 from handrail.activities.models.servers import ModelServers
 from handrail.agents import App
 from handrail.config import FILE_NAME, Config
-from handrail.connection import (
-    connect,
-    missing_search_attributes,
-    temporal_errors,
-    uses_embedded_stack,
-)
+from handrail.connection import connect, temporal_errors, uses_embedded_stack
 from handrail.connectors.binding import bound
 from handrail.context import Context
 from handrail.discovery import find_stack
@@ -29,6 +24,7 @@ from handrail.engine.views import OPEN
 from handrail.errors import ConfigError, HandrailError
 from handrail.host.checks import trials
 from handrail.loading import load_app
+from handrail.registering import missing_search_attributes
 from handrail.store import Store, notices, pools, runs
 from handrail.stuck import workers_polling
 from handrail.text import one_line

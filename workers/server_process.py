@@ -14,9 +14,9 @@ from temporalio.service import RPCError
 
 from handrail import search_attributes
 from handrail.config import Config
-from handrail.connection import missing_search_attributes, type_name
 from handrail.discovery import LOOPBACK, ProcessId, StackRecord, write_record
 from handrail.errors import ConfigError, Unavailable
+from handrail.registering import missing_search_attributes, type_name
 from handrail.text import one_line
 
 _DATABASE = "temporal.db"

@@ -8,8 +8,9 @@ from sqlalchemy import Connection
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client as Temporal
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
+from handrail.connection import unless_missing
 from handrail.engine.terms import Value
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, HandrailError, NotFound, choices
@@ -201,8 +202,5 @@ async def _delete(temporal: Temporal, run_id: str, execution: str) -> None:
         namespace=temporal.namespace,
         workflow_execution=WorkflowExecution(workflow_id=run_id, run_id=execution),
     )
-    try:
+    with unless_missing():
         await temporal.workflow_service.delete_workflow_execution(request)
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise

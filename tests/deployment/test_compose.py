@@ -17,8 +17,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from handrail import search_attributes
-from handrail.connection import type_name
 from handrail.evals.scripted_model import ScriptedModel, call
+from handrail.registering import type_name
 from handrail.remote import RemoteClient
 from handrail.workers.temporal_binary import find_temporal
 from support.command import started

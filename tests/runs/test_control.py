@@ -3,6 +3,8 @@ import threading
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.client import WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
 
 from handrail import Budget, Client, histories, tool
 from handrail.errors import ConfigError, NotFound, Refused
@@ -178,7 +180,7 @@ async def test_a_start_that_was_interrupted_after_its_row_is_finished_by_a_worke
         assert (await stack.finish(run)).run.status == "succeeded"
 
 
-async def test_stuck_says_why_and_what_to_type_with_every_worker_down(handrail_stack):
+async def test_stuck_says_why_and_what_to_type_with_every_worker_down(handrail_stack, monkeypatch):
     async with handrail_stack(agent(), [ASK]) as stack:
         asking = await stack.start()
         request = await stack.request(asking)
@@ -200,6 +202,14 @@ async def test_stuck_says_why_and_what_to_type_with_every_worker_down(handrail_s
         assert (found[asking.id].cause, found[asking.id].since) == ("human", request.opened_at)
         assert (found[queued.id].cause, found[queued.id].run.status) == ("no_worker", "queued")
         assert found[queued.id].next.startswith("handrail worker")
+
+        async def outage(*_):
+            raise RPCError("connection refused", RPCStatusCode.UNAVAILABLE, b"")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(WorkflowHandle, "describe", outage)
+            found = await both()
+        assert (found[asking.id].cause, found[queued.id].why) == ("human", "Temporal is not up")
 
 
 async def test_stuck_names_a_workflow_task_that_keeps_failing(handrail_stack, monkeypatch):

@@ -13,14 +13,9 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from handrail import search_attributes
-from handrail.connection import (
-    connect,
-    ensure_search_attributes,
-    missing_search_attributes,
-    temporal_errors,
-    uses_embedded_stack,
-)
+from handrail.connection import connect, temporal_errors, uses_embedded_stack
 from handrail.errors import ConfigError, Unavailable
+from handrail.registering import ensure_search_attributes, missing_search_attributes
 from handrail.workers.dev_server import DevServer
 from handrail.workers.temporal_binary import find_temporal
 
