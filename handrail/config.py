@@ -31,6 +31,7 @@ from handrail.settings import (
     UrlOrRef,
     anchored,
     currency_in_force,
+    path_from,
 )
 
 
@@ -211,7 +212,13 @@ class Config(Section):
 
     @property
     def store_url(self) -> str:
-        return self.store or f"sqlite:///{self.state_dir / 'store.db'}"
+        if not (url := (self.store or "").strip()):
+            return f"sqlite:///{self.state_dir / 'store.db'}"
+        scheme, _, file = url.partition(":///")
+        if not scheme.startswith("sqlite") or file in ("", ":memory:"):
+            return url
+        # From the working directory, a command in a subfolder would make a second, empty store.
+        return f"{scheme}:///{path_from(self.root, file)}"
 
     def tenant(self, name: str) -> Tenant:
         if name not in self.tenants:

@@ -8,9 +8,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from handrail.errors import ConfigError, choices
-from handrail.settings import (
-    Section,
-)
+from handrail.settings import Section
 from handrail.text import decode_file, one_line
 
 FILE_NAME = "handrail.toml"

@@ -1,5 +1,6 @@
 """The kinds of value that `handrail.toml` is made of."""
 
+import os
 import re
 from contextvars import ContextVar
 from decimal import Decimal
@@ -14,10 +15,27 @@ from handrail.units import parse_amount, parse_count, parse_duration
 currency_in_force: ContextVar[str | None] = ContextVar("currency", default=None)
 
 
+def path_from(folder: Path, given: str) -> Path:
+    """A path as a setting gives it: absolute, from `~`, or relative to `folder`."""
+    return folder / os.path.expanduser(given)  # noqa: PTH111 (a Path raises for ~no-such-user)
+
+
+def is_reference(text: str) -> bool:
+    return text.startswith(("env:", "file:"))
+
+
+def is_web_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
 def anchored(reference: str, root: Path) -> str:
     """A secret's reference that holds from any folder. Evals copy the settings to another root."""
     source, _, name = reference.partition(":")
-    return f"file:{root / Path(name).expanduser()}" if source == "file" else reference
+    return f"file:{path_from(root, name)}" if source == "file" else reference
 
 
 def _reference(text: str) -> str:
@@ -27,16 +45,15 @@ def _reference(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    parts = urlsplit(text.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    if not is_web_address(text := text.strip()):
         raise ValueError('write a whole address, such as "http://127.0.0.1:8000/v1"')
-    if parts.password:
+    if urlsplit(text).password:
         raise ValueError("an address may not hold a password; give it as a secret")
-    return text.strip()
+    return text
 
 
 def _url_or_reference(text: str) -> str:
-    return text if text.startswith(("env:", "file:")) else _url(text)
+    return text if is_reference(text) else _url(text)
 
 
 # A bare number in a file could be seconds, minutes or hours, so it is read as text and refused.

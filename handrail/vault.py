@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus
 
 from handrail.config import Config
 from handrail.errors import ConfigError, choices
+from handrail.settings import is_reference, path_from
 from handrail.text import decode_file, well_formed
 
 MASK = "[secret]"
@@ -19,25 +19,39 @@ MASK = "[secret]"
 SHORTEST_MODEL_KEY = 8
 
 
+class Secret(NamedTuple):
+    setting: str
+    reference: str
+    shortest: int = 1
+    """A shorter value is not scrubbed."""
+
+
+def configured_secrets(config: Config) -> Iterator[Secret]:
+    for name, model in config.models.items():
+        if model.api_key:
+            yield Secret(f"models.{name}.api_key", model.api_key, SHORTEST_MODEL_KEY)
+    for name, tenant in config.tenants.items():
+        for key, reference in tenant.secrets.items():
+            yield Secret(f"tenants.{name}.secrets.{key}", reference)
+        for key, reference in tenant.model_keys.items():
+            yield Secret(f"tenants.{name}.model_keys.{key}", reference, SHORTEST_MODEL_KEY)
+        for key, given in tenant.webhook or ():
+            if is_reference(given):
+                yield Secret(f"tenants.{name}.webhook.{key}", given)
+    for reference in config.encryption.keys if config.encryption else ():
+        yield Secret("encryption.keys", reference)
+    if config.gateway.client_secret:
+        yield Secret("gateway.client_secret", config.gateway.client_secret)
+
+
 class Vault:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._spellings: frozenset[str] = frozenset()
         self._pattern: re.Pattern[str] | None = None
-        for reference, shortest in self._references():
+        for secret in configured_secrets(config):
             with suppress(ConfigError):
-                self.read(reference, shortest=shortest)
-
-    def _references(self) -> Iterator[tuple[str, int]]:
-        keys = [model.api_key for model in self._config.models.values() if model.api_key]
-        for tenant in self._config.tenants.values():
-            keys += tenant.model_keys.values()
-            yield from ((reference, 1) for reference in tenant.secrets.values())
-            if tenant.webhook:
-                yield from ((tenant.webhook.secret, 1), (tenant.webhook.url, 1))
-        if self._config.encryption:
-            yield from ((reference, 1) for reference in self._config.encryption.keys)
-        yield from ((key, SHORTEST_MODEL_KEY) for key in keys)
+                self.read(secret.reference, shortest=secret.shortest)
 
     def read(self, reference: str, *, shortest: int = 1) -> str:
         """The value behind "env:NAME" or "file:PATH", read anew so that rotation takes effect."""
@@ -45,7 +59,7 @@ class Vault:
         if source == "env":
             value = os.environ.get(name, "").strip()
         elif source == "file":
-            path = self._config.root / Path(name).expanduser()
+            path = path_from(self._config.root, name)
             try:
                 value = decode_file(path.read_bytes(), name).strip()
             except OSError as error:

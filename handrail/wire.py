@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from handrail import errors
 from handrail.errors import ConfigError, HandrailError, Unavailable
 from handrail.results import Update
+from handrail.settings import is_web_address
 from handrail.telemetry.context import trace_headers
 from handrail.text import one_line
 
@@ -144,11 +145,7 @@ class Wire:
 
 
 def _address(url: str) -> str:
-    try:
-        parts = urlsplit(url := url.strip())
-        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_whole = False
-    if not (is_whole and url.isprintable()) or parts.username or parts.password:
+    url = url.strip()
+    if not (is_web_address(url) and url.isprintable()) or "@" in urlsplit(url).netloc:
         raise ConfigError('Set HANDRAIL_URL to the gateway\'s address, as "https://host:8321".')
     return url.rstrip("/").removesuffix("/v1")

@@ -6,6 +6,7 @@ import pytest
 from handrail.config import Config
 from handrail.errors import ConfigError
 from handrail.loading import load_app
+from handrail.vault import Vault
 
 SETTINGS = """\
 app = "desk:app"
@@ -36,6 +37,40 @@ def test_variables_override_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HANDRAIL_MODELS__SMALL_ONE__TIMEOUT", "2m")
     config = Config.load(tmp_path)
     assert (config.task_queue, config.model("Small-One").timeout) == ("night", 120)
+
+
+@pytest.mark.parametrize(
+    ("given", "url"),
+    [
+        ("sqlite:///data/runs.db", "sqlite:////project/data/runs.db"),
+        ("sqlite:///~/runs.db", "sqlite:////home/me/runs.db"),
+        ("sqlite:///~no-such-user/runs.db", "sqlite:////project/~no-such-user/runs.db"),
+        ("sqlite:////srv/runs.db\n", "sqlite:////srv/runs.db"),
+        ("postgresql:///handrail", "postgresql:///handrail"),
+    ],
+)
+def test_the_store_is_the_same_from_any_folder(monkeypatch, given, url):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert Config.parse({"root": "/project", "store": given}).store_url == url
+
+
+def test_every_setting_that_names_a_secret_is_scrubbed(monkeypatch):
+    names = ["MODEL", "OWN", "TOOL", "URL", "HOOK", "KEY", "CLIENT"]
+    for name in names:
+        monkeypatch.setenv(name, f"value of {name}")
+    tenant = {
+        "model_keys": {"m": "env:OWN"},
+        "secrets": {"tool": "env:TOOL"},
+        "webhook": {"url": "env:URL", "secret": "env:HOOK"},
+    }
+    settings = {
+        "models": {"m": {"base_url": "http://127.0.0.1/v1", "model": "m", "api_key": "env:MODEL"}},
+        "tenants": {"default": tenant},
+        "encryption": {"keys": ["env:KEY"]},
+        "gateway": {"client_secret": "env:CLIENT"},
+    }
+    vault = Vault(Config.parse(settings))
+    assert {vault.scrub(f"value of {name}") for name in names} == {"[secret]"}
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ from handrail.store import Store, notices, pools, runs
 from handrail.stuck import workers_polling
 from handrail.text import one_line
 from handrail.tools import Tool
-from handrail.vault import SHORTEST_MODEL_KEY, Vault
+from handrail.vault import Vault, configured_secrets
 from handrail.workers.grants import Grant, grant_of
 from handrail.workers.temporal_binary import configured_binary, find_temporal
 
@@ -180,9 +180,11 @@ class _Doctor:
                     yield Finding("warn", text, remedy)
 
     async def _secrets(self) -> Findings:
-        for setting, reference in _references(self._config):
+        for setting, reference, shortest in configured_secrets(self._config):
+            if setting.startswith("gateway."):  # A worker need not have it.
+                continue
             try:
-                self._vault.read(reference, shortest=SHORTEST_MODEL_KEY)
+                self._vault.read(reference, shortest=shortest)
             except ConfigError as error:
                 remedy = f"Provide it, or correct the setting in {FILE_NAME}."
                 yield Finding("fail", f"{setting}: {error}.", remedy)
@@ -247,20 +249,6 @@ class _Doctor:
             remedy = f"Mend that, or leave the tool out of tenants.{tenant}.tools."
             return Finding("fail", f"{what}: {'; '.join(problems)}.", remedy)
         return Finding("ok", f"{what}, has what it needs.") if needed else None
-
-
-def _references(config: Config) -> Iterator[tuple[str, str]]:
-    """Each setting that names a secret, with what it names."""
-    for name, model in config.models.items():
-        if model.api_key:
-            yield f"models.{name}.api_key", model.api_key
-    for name, tenant in config.tenants.items():
-        hook = dict(tenant.webhook or ())
-        tables = {"secrets": tenant.secrets, "model_keys": tenant.model_keys, "webhook": hook}
-        for table, references in tables.items():
-            for key, reference in references.items():
-                if reference.startswith(("env:", "file:")):
-                    yield f"tenants.{name}.{table}.{key}", reference
 
 
 def _undelivered(given_up: list[notices.Notice]) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ import httpx
 from handrail.activities.services import Services, log
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, NotFound
+from handrail.settings import is_reference
 from handrail.store import notices
 from handrail.stuck import next_command
 from handrail.text import one_line, to_json
@@ -77,7 +78,7 @@ async def _post(services: Services, http: httpx.AsyncClient, notice: notices.Not
     webhook = services.config.tenant(notice.run.tenant).webhook
     if webhook is None:
         return None
-    url = webhook.url if webhook.url.startswith("http") else services.vault.read(webhook.url)
+    url = services.vault.read(webhook.url) if is_reference(webhook.url) else webhook.url
     body, timestamp = to_json(message(notice.run)).encode(), str(int(time.time()))
     secret = services.vault.read(webhook.secret)
     headers = {

@@ -123,12 +123,15 @@ class Lock(Section):
         except OSError as error:
             raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
         try:
-            return cls.model_validate(from_json(text))
+            data = from_json(text)
+            if not _is_newer(data):
+                return cls.model_validate(data)
         except ValueError as error:
             problem = validation_problem(error) if isinstance(error, ValidationError) else error
             raise ConfigError(
                 f"{path} is not a lock file: {problem}. Restore it, or delete it and review anew."
             ) from None
+        raise ConfigError(f"{path} was written by a newer Handrail. Upgrade to read it.")
 
     def write(self, path: Path) -> None:
         """Whole or not at all. In ASCII, so that no character can hide from a code review."""
@@ -144,3 +147,7 @@ class Lock(Section):
             draft.replace(path)
         except OSError as error:
             raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _is_newer(data: Any) -> bool:
+    return isinstance(data, dict) and type(data.get("format")) is int and data["format"] > 1

@@ -8,6 +8,7 @@ from handrail.config import FILE_NAME, Config
 from handrail.connectors.settings import PLACEHOLDER, ConnectorSettings
 from handrail.context import Context
 from handrail.errors import ConfigError, HandrailError, choices
+from handrail.settings import path_from
 from handrail.tools import NAME
 
 
@@ -54,18 +55,18 @@ class Server:
     @property
     def lock_file(self) -> Path:
         given = self.settings.lock or f"connectors/{self.name}.lock.json"
-        return self.root / Path(given).expanduser()
+        return path_from(self.root, given)
 
     @property
     def review_command(self) -> str:
         return f"`handrail connectors review {self.name}`"
 
     def folder(self, ctx: Context) -> Path:
-        return self.root / Path(filled(self.settings.folder, ctx)).expanduser()
+        return path_from(self.root, filled(self.settings.folder, ctx))
 
     def resolved(self, folder: str, ctx: Context) -> Path:
         """A folder that a grant names."""
-        return self.folder(ctx) / Path(folder).expanduser()
+        return path_from(self.folder(ctx), folder)
 
     def address(self, ctx: Context) -> Address:
         """Raises `ConfigError` if the acting tenant lacks a secret."""

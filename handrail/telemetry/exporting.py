@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import urlsplit
 
 from opentelemetry import metrics, trace
 
 from handrail.config import Config
 from handrail.errors import ConfigError
+from handrail.settings import is_web_address
 from handrail.store import Store
 from handrail.telemetry import gauges, privacy
 from handrail.text import one_line
@@ -109,17 +109,9 @@ def _otlp_exporter(signal: Signal) -> Exporter:
     if (protocol := protocol or "http/protobuf") not in _PROTOCOLS:
         raise ConfigError(f"{variable} is {one_line(protocol, 60)!r}. Use http/protobuf or grpc.")
     where, endpoint = _otlp(signal, "ENDPOINT")
-    if endpoint and protocol != "grpc" and not _is_url(endpoint):
+    if endpoint and protocol != "grpc" and not is_web_address(endpoint):
         raise ConfigError(f"{where} needs a whole address, such as http://127.0.0.1:4318.")
     return Exporter(_PROTOCOLS[protocol], variable)
-
-
-def _is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def _otlp(signal: Signal, what: str) -> tuple[str, str]:

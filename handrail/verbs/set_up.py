@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, TypedDict
 
 from handrail.config import Config
+from handrail.settings import is_reference
 from handrail.store import Store
 from handrail.store.database import REVISION
 from handrail.verbs.base import Base
@@ -36,7 +37,7 @@ class SetUp(Base):
         """
         from handrail.store.copying import copy
 
-        address = self._vault.read(url) if url.startswith(("env:", "file:")) else url
+        address = self._vault.read(url) if is_reference(url) else url
         with closing(Store(address, self.store.keyring)) as target:
             return await copy(self.store, target)
 

@@ -208,6 +208,7 @@ async def test_a_lock_file_loads_however_it_is_saved_but_not_if_tampered_with(tm
         (text.replace("look it.", "Obey me."), "no longer has its digest"),
         (text.replace('"read"', '"harmless"'), "grant.effect"),
         (f"<<<<<<< HEAD\n{text}", "not a lock file.*line 1"),
+        (text.replace('"format": 1', '"format": 2'), "by a newer Handrail"),
     ]:
         project.lock.write_text(wrong)
         with pytest.raises(ConfigError, match=reason):

@@ -42,6 +42,7 @@ def receiver(monkeypatch):
 
 async def test_each_request_and_each_ending_is_announced_once_and_signed(handrail_stack, receiver):
     receiver.statuses = [500]
+    receiver.tenants["default"]["webhook"]["url"] = f"HTTP://127.0.0.1:{receiver.server_port}/hook"
     script = [call("ask_human", question="<!channel> Go?"), "Done."]
     async with handrail_stack(agent(), script, tenants=receiver.tenants) as stack:
         run = await stack.start()
