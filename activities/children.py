@@ -55,7 +55,7 @@ def _pin_child(session: Session, call: PendingCall) -> ev.Started:
         actor=parent.actor,
         decision_keys=parent.decision_keys,
         origin=ev.Origin(kind="child", source=state.id),
-        # The same, but that the first knows whether the parent is sampled.
+        # Both name the parent's span, but only the current one knows whether that is sampled.
         trace=current_traceparent() or RunTrace.of(state.id, parent.trace).traceparent,
         depth=parent.depth + 1,
         pools=(*parent.pools, Pool(name=name, label=f"the budget of run {state.id}", limits=left)),

@@ -56,7 +56,7 @@ async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
         )
         text = await session.text_of(row.result, row.run_id)
         adopted = outcome == "duplicate" and this_run and not known
-        return await conclude(session, call, outcome, text, adopted=adopted)
+        return conclude(session, call, outcome, text, adopted=adopted)
     if this_run:
         return await _doubt(session, call, row)
     if row.state == "in_flight" and now < row.deadline:
@@ -65,7 +65,7 @@ async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
     return session.finish(call, "refused", text)
 
 
-async def conclude(
+def conclude(
     session: Session, call: PendingCall, outcome: ev.Outcome, text: str, *, adopted: bool = False
 ) -> None:
     if (undo := call.undo) and outcome in ev.GOOD_OUTCOMES:
@@ -145,12 +145,12 @@ async def settle(session: Session, call: PendingCall) -> None:
     )
     if row and entered and row.state in UNSETTLED and call.doubt:
         text = f"Whether this happened is not known. {call.doubt.of.reason}"
-        return await conclude(session, call, "unknown", text)
+        return conclude(session, call, "unknown", text)
     if row and entered and row.owner:
         return await defer_to(session, call, row)
     if call.problem:
         return session.finish(call, call.problem.outcome, call.problem.text)
     if call.doubt:
         text = f"{call.doubt.of.reason}. According to {call.doubt.by}, it did not happen."
-        return await conclude(session, call, "not_performed", text)
+        return conclude(session, call, "not_performed", text)
     return session.finish(call, "skipped", "Not run, because the run was cancelled.")

@@ -23,6 +23,7 @@ from handrail.engine.fold import fold
 from handrail.engine.protocol import Handoff
 from handrail.engine.state import State
 from handrail.engine.views import standing
+from handrail.receipts import INTERVENTIONS
 from handrail.store import journal
 from handrail.telemetry import instruments, names, placing, privacy
 from handrail.telemetry.context import RunTrace
@@ -34,13 +35,6 @@ _event_log = logging.getLogger("handrail.events")
 _FOLLOWED_RUNS = 200
 _NEVER_RAN = ("duplicate", "proposed", "invalid", "refused", "rejected", "expired", "skipped")
 _HAS_A_BODY = ("code", "poll")
-_VERBS: dict[type[ev.Event], str] = {
-    ev.CancelRequested: "cancel",
-    ev.PauseRequested: "pause",
-    ev.Resumed: "resume",
-    ev.Steered: "steer",
-    ev.CallbackReceived: "callback",
-}
 
 
 @dataclass(frozen=True)
@@ -78,9 +72,9 @@ class _Follower:
                 yield _Mark(f"decision {event.verdict}", facts, event.reason)
             case ev.CommandRefused(harmless=False):
                 yield _Mark("command refused", _who(event.actor), event.reason)
-            case ev.Commanded() if type(event) in _VERBS:
+            case ev.Commanded() if type(event) in INTERVENTIONS:
                 said = getattr(event, "reason", "") or getattr(event, "message", "")
-                yield _Mark(f"command {_VERBS[type(event)]}", _who(event.actor), said)
+                yield _Mark(f"command {INTERVENTIONS[type(event)]}", _who(event.actor), said)
             case ev.WorkerLost():
                 yield _Mark("worker_lost", {names.ATTEMPT: event.attempt, names.ERROR: "lost"})
             case ev.WasReset():

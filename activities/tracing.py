@@ -27,11 +27,11 @@ from handrail.telemetry import instruments, logs, names, placing, privacy
 from handrail.telemetry.context import RunTrace
 from handrail.telemetry.exporting import is_metering, is_tracing
 from handrail.text import from_json
+from handrail.tools import HOOKS
 from handrail.vault import Vault
 
 _tracer = trace.get_tracer(names.SCOPE)
 
-_HOOKS = ("preview", "reconcile", "resume", "undo")
 _LATEST_MESSAGES = 20
 
 
@@ -197,5 +197,5 @@ class ToolSpan:
 def _hook_of(session: Session, call: PendingCall, function: Callable[..., Any]) -> str | None:
     with suppress(NotFound, KeyError):
         tool = session.services.app.agent(session.state.start.agent.name).toolbox[call.tool]
-        return next((hook for hook in _HOOKS if getattr(tool, hook) is function), None)
+        return next((hook for hook in HOOKS if getattr(tool, hook) is function), None)
     return None

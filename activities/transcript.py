@@ -9,11 +9,11 @@ from handrail.engine import events as ev
 from handrail.engine.calls import CallLog, LoggedCall
 from handrail.engine.requests import describe
 from handrail.text import byte_size, to_json
+from handrail.tools import Tool
 
 _LETTERS = (string.ascii_letters + " ").encode()
 _TOKENS_PER_MESSAGE = 8
 _TOKENS_FOR_TEMPLATE = 64
-_DEFAULT_CAP = 24_000
 
 
 def estimate_tokens(text: str) -> int:
@@ -93,7 +93,7 @@ class Transcript:
     def cap(self, call: LoggedCall) -> int:
         """How many characters of a call's result are shown at once."""
         terms = self.start.agent.tools.get(call.tool)
-        cap = terms.max_output if terms else _DEFAULT_CAP
+        cap = terms.max_output if terms else Tool.max_output
         return min(cap, self.compaction.result_cap or cap) if self.compaction else cap
 
     def messages(self, model: str | None = None) -> list[Message]:

@@ -57,7 +57,7 @@ async def go_on(session: Session, call: PendingCall) -> None:
     suspended, row = call.suspended, await ledger_rows.row_of(session, call)
     assert suspended
     if not row or not row.owner:  # Someone said, while the run was closed, that it did not happen.
-        return await ledger_rows.conclude(session, call, "not_performed", "It was given up on.")
+        return ledger_rows.conclude(session, call, "not_performed", "It was given up on.")
     as_left = ("in_flight", ledger_rows.owner_of(session.state, call), suspended.deadline)
     if (row.state, row.owner, row.deadline) != as_left:
         return await ledger_rows.defer_to(session, call, row)
@@ -91,7 +91,7 @@ async def _perform(
     if row and row.run_id == session.state.id:
         return await ledger_rows.defer_to(session, call, row)
     # It was not performed, and another run has since taken the business key.
-    return await ledger_rows.conclude(session, call, "not_performed", attempt.text)
+    return ledger_rows.conclude(session, call, "not_performed", attempt.text)
 
 
 async def _target(

@@ -18,7 +18,7 @@ from handrail.cli.plumbing import (
 )
 
 if TYPE_CHECKING:
-    from handrail.workers.doctor import Diagnosis
+    from handrail.workers.doctor import Examination
     from handrail.workers.grants import Grant, Permission
 
 commands = typer.Typer()
@@ -45,7 +45,7 @@ def doctor(as_json: AsJson = False) -> None:
     execute(main, as_json=as_json)
 
 
-def _print_diagnosis(diagnosis: "Diagnosis") -> None:
+def _print_diagnosis(diagnosis: "Examination") -> None:
     table = _grid()
     for check in diagnosis.checks:
         text = plain(check.text)

@@ -16,7 +16,7 @@ from handrail.telemetry.context import RunTrace, current_traceparent
 from handrail.text import byte_size, to_json, well_formed
 from handrail.tools import Tool, key_fields
 
-_ALWAYS_GRANTED = ("question", "page", "escalate")
+ALWAYS_GRANTED = ("question", "page", "escalate")
 
 
 def new_run_id(seed: bytes | None = None) -> str:
@@ -121,7 +121,7 @@ def agent_terms(agent: Agent, tenant: Tenant) -> AgentTerms:
 
 
 def _granted(tool: Tool, tenant: Tenant) -> bool:
-    return tenant.tools is None or tool.name in tenant.tools or tool.kind in _ALWAYS_GRANTED
+    return tenant.tools is None or tool.name in tenant.tools or tool.kind in ALWAYS_GRANTED
 
 
 def tool_terms(tool: Tool, tenant: Tenant) -> ToolTerms:

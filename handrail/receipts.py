@@ -125,7 +125,7 @@ def receipt_schema() -> dict[str, Any]:
     return dialect | Receipt.model_json_schema(mode="serialization")
 
 
-_VERBS: dict[type[ev.Event], Verb] = {
+INTERVENTIONS: dict[type[ev.Event], Verb] = {
     ev.CancelRequested: "cancel",
     ev.PauseRequested: "pause",
     ev.Resumed: "resume",
@@ -151,9 +151,9 @@ def receipt_of(record: "Record") -> Receipt:
         run=with_unknown_outcomes(view(state), record.effects),
         writes=writes_of(state, log, record.effects),
         interventions=[
-            Intervention(verb=_VERBS[type(event)], actor=event.actor, at=moment(at), seq=seq)
+            Intervention(verb=INTERVENTIONS[type(event)], actor=event.actor, at=moment(at), seq=seq)
             for seq, (event, at) in enumerate(events, start=1)
-            if isinstance(event, ev.Commanded) and type(event) in _VERBS
+            if isinstance(event, ev.Commanded) and type(event) in INTERVENTIONS
         ],
         children=_children(record),
         erased=False,

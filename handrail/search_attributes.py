@@ -47,6 +47,12 @@ def start_options(state: State) -> dict[str, Any]:
     }
 
 
+def literal(text: str) -> str:
+    """`text` as a string in one of Temporal's list queries."""
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return f"'{escaped}'"
+
+
 def summary(text: str) -> str:
     """One line within Temporal's 400 bytes. The UI reads it as Markdown, so markup is disarmed."""
     line = one_line(text, 200).translate(_INERT)

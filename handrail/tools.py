@@ -18,7 +18,8 @@ Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_HOOKS = {"preview": "", "reconcile": "", "undo": "result", "resume": "resumption"}
+HOOKS = {"preview": "", "reconcile": "", "undo": "result", "resume": "resumption"}
+"""Each with the name of what it gets beside the tool's arguments."""
 
 
 class ToolOptions(TypedDict, total=False):
@@ -168,7 +169,7 @@ def tool(
         tool_name = name or function.__name__
         signature = Signature(function, tool_name)
         adapted: dict[str, Any] = dict(options)
-        for hook, extra in _HOOKS.items():
+        for hook, extra in HOOKS.items():
             if given := adapted.get(hook):
                 adapted[hook] = signature.adapt(given, extra=extra)
         return Tool(

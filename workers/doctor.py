@@ -52,9 +52,6 @@ class Examination(Value):
     grants: list[Grant]
 
 
-Diagnosis = Examination
-
-
 async def diagnose(
     config: Config | str | Path | None = None, app: App | None = None
 ) -> Examination:

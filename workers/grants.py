@@ -1,11 +1,11 @@
 """What each agent may do for each tenant, worked out from the terms that a run would pin."""
 
 from handrail.agents import Agent
-from handrail.approvals import Gate
+from handrail.approvals import ALWAYS, Gate
 from handrail.config import Config, Tenant
 from handrail.connectors.binding import granted_behind
 from handrail.engine.terms import Autonomy, Effect, Limits, Value
-from handrail.pinning import agent_terms
+from handrail.pinning import ALWAYS_GRANTED, agent_terms
 from handrail.tools import Tool
 
 
@@ -36,7 +36,7 @@ class Grant(Value):
             return "only proposed"
         terms = "after approval" if gate.quorum == 1 else f"after approval by {gate.quorum} people"
         terms += " (not the starter)" * gate.not_starter + " (verified)" * gate.verified
-        if write.effect == "write" and "always" not in gate.when:
+        if write.effect == "write" and ALWAYS not in gate.when:
             return f"{terms} if {' or '.join(gate.when)}" if gate.when else "without approval"
         return terms
 
@@ -71,7 +71,7 @@ def _reach(
             connector=_connector_of(agent.toolbox[name]),
         )
         for name, terms in granted.items()
-        if terms.kind not in ("question", "page", "escalate", "agent")
+        if terms.kind not in (*ALWAYS_GRANTED, "agent")
     ]
     for child in agent.children:
         if child.name in granted:

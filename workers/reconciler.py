@@ -21,7 +21,7 @@ from handrail.engine.fold import fold
 from handrail.engine.protocol import WORKFLOW
 from handrail.engine.views import OPEN, Run, unserved_text, view
 from handrail.errors import NotFound
-from handrail.search_attributes import STATUS
+from handrail.search_attributes import STATUS, literal
 from handrail.starting import ensure_started, stored_position
 from handrail.store import archive, commits, journal, runs
 
@@ -90,10 +90,10 @@ class Reconciler:
     async def _changed_since(self, seconds: float) -> AsyncIterator[WorkflowExecutionInfo]:
         """As the server lists them: the SDK would decode much that is not needed."""
         since = datetime.fromtimestamp(max(seconds, 1), UTC).isoformat()
-        queue = self._services.config.task_queue.replace("\\", "\\\\").replace("'", "\\'")
+        queue = literal(self._services.config.task_queue)
         request = ListWorkflowExecutionsRequest(
             namespace=self._temporal.namespace,
-            query=f"WorkflowType = '{WORKFLOW}' AND TaskQueue = '{queue}' AND (CloseTime > "
+            query=f"WorkflowType = '{WORKFLOW}' AND TaskQueue = {queue} AND (CloseTime > "
             f"'{since}' OR (StartTime > '{since}' AND {STATUS.name} = 'waiting_human'))",
         )
         service = self._temporal.workflow_service

@@ -19,6 +19,7 @@ from handrail.activities.models.wire import ModelError
 from handrail.config import ModelSettings
 from handrail.telemetry.context import trace_headers
 from handrail.text import to_json, well_formed
+from handrail.vault import SHORTEST_MODEL_KEY
 
 DONE: Json = {}
 """Stands for the `[DONE]` that ends a stream. Compare with `is`."""
@@ -77,9 +78,8 @@ class Endpoint:
     def _keyless(self, body: Json | str) -> str:
         """Servers quote a key that they refuse. Once the quote is cut short, it cannot be found."""
         text = body if isinstance(body, str) else json.dumps(body)
-        # A short key is a placeholder such as "ollama", and would match ordinary words.
-        secret = self.api_key and len(self.api_key) >= 8
-        return text.replace(self.api_key or "", "[key]") if secret else text
+        key = self.api_key or ""
+        return text.replace(key, "[key]") if len(key) >= SHORTEST_MODEL_KEY else text
 
     async def _send(
         self, path: str, body: Json | None, query: Mapping[str, str | int]

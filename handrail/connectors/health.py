@@ -34,8 +34,5 @@ class Health:
 
     @property
     def account(self) -> str:
-        return (
-            f"{self.trouble}. It last printed:\n{self.last_words}"
-            if self.last_words
-            else (f"{self.trouble}")
-        )
+        printed = f". It last printed:\n{self.last_words}" if self.last_words else ""
+        return f"{self.trouble}{printed}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from google.protobuf.message import DecodeError
@@ -29,9 +29,6 @@ from handrail.evidence.signing import public_key_of
 from handrail.records import Record
 from handrail.store.ledger import Effect
 from handrail.text import from_json
-
-if TYPE_CHECKING:
-    pass
 
 VERSION = 1
 MAX_BYTES = 2**30

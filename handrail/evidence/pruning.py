@@ -15,6 +15,7 @@ from handrail.engine.terms import Value
 from handrail.engine.views import Run
 from handrail.errors import ConfigError, HandrailError, NotFound, choices
 from handrail.histories import latest_execution
+from handrail.search_attributes import literal
 from handrail.store import archive, erasure, ledger, runs
 from handrail.store.locks import hold_run
 from handrail.text import one_line
@@ -192,8 +193,8 @@ async def _delete_workflows(client: "Look", executions: dict[str, list[str]]) ->
 
 async def _executions(temporal: Temporal, run_id: str, known: list[str]) -> set[str]:
     """The store knows only those that a worker saw, and Temporal's index lags."""
-    quoted = run_id.replace("\\", "\\\\").replace("'", "\\'")
-    listed = [each.run_id async for each in temporal.list_workflows(f"WorkflowId = '{quoted}'")]
+    query = f"WorkflowId = {literal(run_id)}"
+    listed = [each.run_id async for each in temporal.list_workflows(query)]
     return set(filter(None, (*known, *listed, await latest_execution(temporal, run_id))))
 
 

@@ -13,6 +13,7 @@ from handrail.config import Config
 from handrail.connection import connect
 from handrail.digests import sha256
 from handrail.engine.chain import BrokenChain, Head, Link, ancestry, link_hash
+from handrail.engine.events import WasReset
 from handrail.engine.fold import fold
 from handrail.engine.terms import Value
 from handrail.errors import HandrailError
@@ -190,6 +191,6 @@ async def _find_head(temporal: Temporal, bundle: Bundle) -> tuple[bool, str]:
     differing = [
         link.seq for link in live.links.values() if ours.get(link.seq, link.hash) != link.hash
     ]
-    if differing and not any(link.entry.kind == "was_reset" for link in live.links.values()):
+    if differing and not any(link.entry.kind == WasReset.KIND for link in live.links.values()):
         raise Broken(f"Event {differing[0]} of the live history is not the bundle's.")
     return False, "Temporal has another execution of this run, which does not reach the head."

@@ -1,12 +1,12 @@
 """A change to a text file: how it is worked out, shown and reversed. Nothing here does I/O."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
 from handrail.diff import Diff
+from handrail.digests import sha256
 from handrail.errors import NotPerformed
 from handrail.text import well_formed
 
@@ -24,8 +24,8 @@ class Change:
 
     def diff(self) -> Diff:
         # With the digests, a change outside the lines shown also makes it a different preview.
-        origin = "new file" if self.before is None else f"sha256 {digest(self.before)[:12]}"
-        title = f"{self.label} ({origin} -> {digest(self.after)[:12]})"
+        origin = "new file" if self.before is None else f"sha256 {sha256(self.before)[:12]}"
+        title = f"{self.label} ({origin} -> {sha256(self.after)[:12]})"
         return Diff(_visible(self.before or ""), _visible(self.after), title)
 
     def result(self) -> dict[str, Any]:
@@ -38,26 +38,26 @@ class Change:
                 for kind, start, end, first, last in SequenceMatcher(None, now, then).get_opcodes()
                 if kind != "equal"
             ]
-            undo = {"sha256": digest(self.before), "hunks": hunks}
+            undo = {"sha256": sha256(self.before), "hunks": hunks}
         return summary(self.label, self.after) | {"created": self.before is None, "undo": undo}
 
 
 def summary(label: str, text: str) -> dict[str, Any]:
-    return {"path": label, "bytes": len(text.encode()), "sha256": digest(text)}
+    return {"path": label, "bytes": len(text.encode()), "sha256": sha256(text)}
 
 
 def reverse(label: str, current: str | None, result: Any) -> str | None:
     """The text from before the write that gave `result`, or None if there was no file."""
     if not isinstance(result, dict) or "undo" not in result:
         raise NotPerformed(f"what {label} held before was not recorded. Restore it by hand")
-    if current is None or digest(current) != result["sha256"]:
+    if current is None or sha256(current) != result["sha256"]:
         raise NotPerformed(f"{label} has changed since this write, so it is left as it is")
     if result["created"]:
         return None
     lines = _LINE.findall(current)
     for start, end, text in reversed(result["undo"]["hunks"]):
         lines[start:end] = [text]
-    if digest(restored := "".join(lines)) != result["undo"]["sha256"]:
+    if sha256(restored := "".join(lines)) != result["undo"]["sha256"]:
         raise NotPerformed(
             f"the old lines of {label} held a secret, which was not recorded. Restore it by hand"
         )
@@ -97,10 +97,6 @@ def decode(label: str, data: bytes | None) -> str | None:
     except UnicodeDecodeError:
         pass
     raise NotPerformed(f"{label} is not UTF-8 text")
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _visible(text: str) -> str:

@@ -19,10 +19,9 @@ def content_of(text: str) -> Content:
     return Content(text=text) if inline else Content(blob=sha256(text))
 
 
-def put(db: sa.Connection, run_id: str, text: str) -> str:
+def put(db: sa.Connection, run_id: str, text: str) -> None:
     row = {"run_id": run_id, "hash": sha256(text), "data": zlib.compress(text.encode(), 1)}
     insert_if_absent(db, blobs, [row])
-    return str(row["hash"])
 
 
 def text_of(db: sa.Connection, run_id: str, content: Content) -> str:

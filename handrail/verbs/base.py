@@ -66,10 +66,8 @@ class Base:
         """For a gateway: this client, acting for someone whom the gateway has authenticated."""
         other = copy.copy(self)
         name = one_line(person, limits.NAME_CHARS)
-        other.actor, other._seal_with = (
-            ev.Actor(name=name, channel=channel, identity="verified"),
-            key,
-        )
+        other.actor = ev.Actor(name=name, channel=channel, identity="verified")
+        other._seal_with = key
         return other
 
     @cached_property
