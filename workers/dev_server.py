@@ -25,6 +25,13 @@ class StackRunning(HandrailError):
     """Another process owns this project's stack."""
 
 
+def unusable_state_dir(config: Config, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"{config.state_dir} cannot hold the stack's state: {error.strerror}. "
+        "Make it a folder that you can write to."
+    )
+
+
 class DevServer:
     """A project's Temporal server and UI. Its database and log are in the state folder."""
 
@@ -128,10 +135,7 @@ class DevServer:
                 f"This project's stack is already running{owner}. Use it, or stop it first."
             ) from None
         except OSError as error:
-            raise ConfigError(
-                f"{folder} cannot hold the stack's state: {error.strerror}. "
-                "Make it a folder that you can write to."
-            ) from None
+            raise unusable_state_dir(self._config, error) from None
         return lock
 
     async def _launch_on_free_ports(self, last: StackRecord | None, held: ExitStack) -> None:

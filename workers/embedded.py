@@ -5,28 +5,25 @@ Commands share whichever is up, and a temporary one gives way to a lasting one.
 """
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Literal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
-import sqlalchemy as sa
 from temporalio.service import RPCError
 
 from handrail.agents import App
 from handrail.config import Config
 from handrail.connection import uses_embedded_stack
 from handrail.discovery import ProcessId, find_stack
-from handrail.engine.views import OPEN
-from handrail.errors import ConfigError, HandrailError
-from handrail.store.tables import executions, runs
+from handrail.errors import HandrailError
+from handrail.store import archive
 from handrail.workers.dev_server import DevServer, StackRunning
+from handrail.workers.roles import play, playing
 
 if TYPE_CHECKING:
     from handrail.activities.services import Services
 
 Report = Callable[[str], None]
-_Role = Literal["lasting", "temporary", "sending", "leaving"]
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 60
@@ -46,7 +43,7 @@ async def embedded_stack(
         await held.enter_async_context(server)
         if app is not None:
             services = await held.enter_async_context(running_worker(config, app))
-            earlier = await services.store.read(_unarchived)
+            earlier = await services.store.read(archive.lacking)
             held.push_async_callback(_archive_what_ended, services, earlier)
         yield server
 
@@ -58,16 +55,9 @@ async def _archive_what_ended(services: "Services", earlier: set[str]) -> None:
     reconciler = Reconciler(services)
     with suppress(TimeoutError, HandrailError, RPCError):
         async with asyncio.timeout(_ARCHIVE_SECONDS):
-            while await services.store.read(_unarchived) - earlier:
+            while await services.store.read(archive.lacking) - earlier:
                 await reconciler.run_once()
                 await asyncio.sleep(_POLL_SECONDS)
-
-
-def _unarchived(db: sa.Connection) -> set[str]:
-    """The executions of ended runs whose histories are not kept. Some may be gone for good."""
-    ended = sa.select(runs.c.id).where(runs.c.status.not_in(OPEN))
-    missing = executions.c.history.is_(None), executions.c.run_id.in_(ended)
-    return set(db.scalars(sa.select(executions.c.id).where(*missing)))
 
 
 @asynccontextmanager
@@ -76,10 +66,10 @@ async def lasting_stack(
 ) -> AsyncIterator[DevServer]:
     """`embedded_stack`, once any temporary stack has made way."""
     async with AsyncExitStack() as held:
-        is_first = not _playing(config, "lasting")
-        held.enter_context(_play(config, "lasting"))
+        is_first = not playing(config, "lasting")
+        held.enter_context(play(config, "lasting"))
         while True:
-            may_give_way = is_first and _playing(config, "temporary")
+            may_give_way = is_first and playing(config, "temporary")
             try:
                 stack = embedded_stack(config, app, report=report, with_gateway=True)
                 server = await held.enter_async_context(stack)
@@ -96,7 +86,7 @@ def is_provided(config: Config) -> bool:
     if not uses_embedded_stack():
         return True
     stack = find_stack(config)
-    return stack is not None and stack.owner not in _playing(config, "temporary")
+    return stack is not None and stack.owner not in playing(config, "temporary")
 
 
 @asynccontextmanager
@@ -111,7 +101,7 @@ async def temporary_stack(
         yield
         return
     try:
-        with _play(config, "temporary"):
+        with play(config, "temporary"):
             async with asyncio.TaskGroup() as tasks:
                 keeper = tasks.create_task(_keep_up(config, app, report))
                 yield
@@ -128,8 +118,8 @@ async def steady(config: Config) -> AsyncIterator[None]:
         return
     while True:
         # Each side announces itself before it looks for the other, so one of them always yields.
-        with _play(config, "sending"):
-            if (owner := _owner(config)) and owner not in _playing(config, "leaving"):
+        with play(config, "sending"):
+            if (owner := _owner(config)) and owner not in playing(config, "leaving"):
                 yield
                 return
         await asyncio.sleep(_POLL_SECONDS)
@@ -137,7 +127,7 @@ async def steady(config: Config) -> AsyncIterator[None]:
 
 async def _keep_up(config: Config, app: Callable[[], App] | None, report: Report) -> None:
     def is_vacant() -> bool:
-        return not _owner(config) and not _playing(config, "lasting")
+        return not _owner(config) and not playing(config, "lasting")
 
     while True:
         await _until(is_vacant)
@@ -153,15 +143,15 @@ async def _stand_in(config: Config, app: App | None, report: Report) -> None:
     async with AsyncExitStack() as farewell, embedded_stack(config, app, report=report) as server:
         supervising = asyncio.create_task(server.supervise())
         try:
-            await _until(lambda: supervising.done() or _playing(config, "lasting"))
+            await _until(lambda: supervising.done() or playing(config, "lasting"))
             if supervising.done():
                 supervising.result()
         finally:
             supervising.cancel()
-            farewell.enter_context(_play(config, "leaving"))
+            farewell.enter_context(play(config, "leaving"))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER_SECONDS):
-                    await _until(lambda: not _playing(config, "sending"))
+                    await _until(lambda: not playing(config, "sending"))
 
 
 async def _until(holds: Callable[[], object]) -> None:
@@ -173,28 +163,3 @@ def _owner(config: Config) -> ProcessId | None:
     """Who runs the stack that is up. A server whose owner was killed has nobody."""
     stack = find_stack(config)
     return stack.owner if stack and stack.owner.is_alive() else None
-
-
-@contextmanager
-def _play(config: Config, role: _Role) -> Iterator[None]:
-    """Tell the project's other commands, through a file, what this process is doing."""
-    me = ProcessId.of(os.getpid())
-    mark = config.state_dir / "roles" / f"{role}_{me.pid}_{me.created}"
-    try:
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
-    except OSError as error:
-        raise ConfigError(
-            f"{config.state_dir} cannot hold the stack's state: {error.strerror}. "
-            "Make it a folder that you can write to."
-        ) from None
-    try:
-        yield
-    finally:
-        mark.unlink(missing_ok=True)
-
-
-def _playing(config: Config, role: _Role) -> list[ProcessId]:
-    marks = (mark.name.split("_") for mark in config.state_dir.glob(f"roles/{role}_*_*"))
-    players = (ProcessId(int(pid), float(created)) for _, pid, created in marks)
-    return [player for player in players if player.is_alive()]

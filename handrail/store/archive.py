@@ -4,9 +4,10 @@ import zlib
 
 import sqlalchemy as sa
 
+from handrail.engine.views import OPEN
 from handrail.store import erasure
 from handrail.store.backends import insert_if_absent
-from handrail.store.tables import executions
+from handrail.store.tables import executions, runs
 
 _OF_RUN = executions.c.run_id == sa.bindparam("run")
 _ARCHIVED = sa.select(executions.c.id, executions.c.history.is_not(None)).where(_OF_RUN)
@@ -27,6 +28,13 @@ def keep(db: sa.Connection, run_id: str, execution: str, seen_at: float, history
 def archived(db: sa.Connection, run_id: str) -> dict[str, bool]:
     """For each execution that a worker has seen, whether its history is kept."""
     return {row[0]: bool(row[1]) for row in db.execute(_ARCHIVED, {"run": run_id})}
+
+
+def lacking(db: sa.Connection) -> set[str]:
+    """The executions of ended runs whose histories are not kept. Some may be gone for good."""
+    ended = sa.select(runs.c.id).where(runs.c.status.not_in(OPEN))
+    missing = executions.c.history.is_(None), executions.c.run_id.in_(ended)
+    return set(db.scalars(sa.select(executions.c.id).where(*missing)))
 
 
 def histories(db: sa.Connection, run_id: str) -> dict[str, bytes | None]:
