@@ -180,9 +180,7 @@ def why(run: RunId, as_json: AsJson = False) -> None:
     """Say what was at fault in a run, at which step, and what to do next."""
 
     async def work(client: "Client") -> None:
-        from handrail.evals.why import why as diagnose
-
-        print_result(await diagnose(client, run), views.print_diagnosis, as_json=as_json)
+        print_result(await client.why(run), views.print_diagnosis, as_json=as_json)
 
     with_client(work, as_json=as_json)
 
@@ -207,18 +205,14 @@ def prune(
     """Remove old runs, or erase a run's or a tenant's content. It cannot be undone."""
 
     async def work(client: "Client") -> int:
-        from handrail.evidence import pruning
-
-        plan = await pruning.plan(
-            client, older_than=older_than, run=run, tenant=tenant, erase=erase
-        )
+        plan = await client.plan_pruning(older_than=older_than, run=run, tenant=tenant, erase=erase)
         if dry_run:
             print_result(plan, lambda _: say(out, plain(views.plan_text(plan))), as_json=as_json)
             return Exit.OK
         note(views.plan_text(plan), "")
         if plan.runs and not yes:
             _confirm()
-        pruned = await pruning.prune(client, plan)
+        pruned = await client.prune(plan)
         print_result(pruned, lambda _: views.print_pruned(pruned, plan), as_json=as_json)
         # Whoever erases, or names a run, must be able to tell from the code that all of it went.
         return Exit.FAILED if pruned.unreached or (pruned.kept and (erase or run)) else Exit.OK

@@ -12,11 +12,10 @@ from handrail.cli.plumbing import json_text, line, out, plain
 from handrail.cli.receipt_view import print_receipt
 
 if TYPE_CHECKING:
-    from handrail.evals.why import Diagnosis
     from handrail.evidence.pruning import Kept, Plan, Pruned
     from handrail.evidence.verifying import Verification
     from handrail.receipts import Receipt
-    from handrail.results import Replayed
+    from handrail.results import Diagnosis, Replayed
 
 _LISTED = 30
 _FILE_WIDTH = 120

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
+from handrail.cli.layout import menu
 from handrail.cli.plumbing import err, json_text, line, note
 from handrail.cli.reaching import steady
 from handrail.cli.run_view import describe_field, print_request
@@ -21,10 +22,6 @@ from handrail.results import Verdict
 from handrail.text import from_json, one_line
 
 Decision = Callable[[], Awaitable[Verdict]]
-
-
-def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(2)
 
 
 async def ask(client: Client, run: Run) -> bool:
@@ -156,9 +153,8 @@ _FORMS = {
 async def _choose(*options: str) -> str:
     """There is no default, so Enter alone decides nothing. "later" raises `EOFError`."""
     offered = (*options, "later")
-    label = Text(", ").join(Text.assemble((f"[{o[0]}]", "bold cyan"), o[1:]) for o in offered)
     while True:
-        typed = (await _read(label)).lower()
+        typed = (await _read(menu(offered))).lower()
         if typed in ("y", "yes") and options[0].startswith("approve"):
             return options[0]
         for option in offered:

@@ -6,18 +6,18 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, redirect_stdout
 
-from handrail.cli.asking import ask, has_terminal
+from handrail.cli.asking import ask
 from handrail.cli.following import follow
-from handrail.cli.plumbing import Exit, err, note, print_json, print_result
+from handrail.cli.plumbing import Exit, err, has_terminal, note, print_json, print_result
 from handrail.cli.reaching import is_provided, is_remote, steady
 from handrail.cli.run_view import exit_code, print_next, print_outcome
 from handrail.client import Client
 from handrail.connection import uses_embedded_stack
 from handrail.engine.views import Run
+from handrail.limits import LAST_SEQ
 from handrail.results import Update
 from handrail.stuck import workers_polling
 from handrail.telemetry import logs
-from handrail.telemetry.logs import LogFormat as LogFormat
 from handrail.workers.embedded import temporary_stack
 
 
@@ -47,7 +47,7 @@ def _logging_to_file(client: Client) -> Iterator[None]:
         yield
         return
     handler = logging.FileHandler(client.config.state_dir / "worker.log", "a", "utf-8", delay=True)
-    handler.setFormatter(LogFormat())
+    handler.setFormatter(logs.LogFormat())
     logging.root.setLevel(logs.level() or logging.root.level)
     logging.root.addHandler(handler)
     try:
@@ -104,7 +104,7 @@ async def print_handle(client: Client, run: Run, *, as_json: bool) -> None:
 
 async def standing(client: Client, run: str) -> Update:
     """The run as the store has it now."""
-    return await anext(client.watch(run, after=2**31 - 1))
+    return await anext(client.watch(run, after=LAST_SEQ))
 
 
 def is_at_rest(update: Update) -> bool:
@@ -113,10 +113,10 @@ def is_at_rest(update: Update) -> bool:
 
 async def come_to_rest(client: Client, run: Run, *, cancelled: bool = False) -> Run:
     """Wait until the run, and then each of its ancestors, has ended or needs a person."""
-    async for update in client.watch(run.id, after=2**31 - 1):
-        # The requests that a cancel finds open are about to close.
-        left = [each for each in update.waiting if each.requests[0].kind == "unknown_outcome"]
-        if left if cancelled else update.waiting:
+    async for update in client.watch(run.id, after=LAST_SEQ):
+        kinds = {each.requests[0].kind for each in update.waiting}
+        # Any other request that a cancel finds open is about to close.
+        if "unknown_outcome" in kinds or (kinds and not cancelled):
             break
     if update.run.ended and run.origin and run.origin.kind == "child":
         await come_to_rest(client, await client.show(run.origin.source))

@@ -1,15 +1,23 @@
 """`handrail connectors`: review and check what MCP servers may do."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from handrail.cli.plumbing import AsJson, Exit, examples, execute, note, print_result, reporting
+from handrail.cli.plumbing import (
+    AsJson,
+    Exit,
+    comma_listed,
+    examples,
+    execute,
+    has_terminal,
+    note,
+    print_result,
+    reporting,
+)
 from handrail.errors import ConfigError
 
 if TYPE_CHECKING:
-    from handrail.config import Config
     from handrail.connectors.review import Review
 
 commands = typer.Typer()
@@ -24,10 +32,7 @@ commands.add_typer(
 _DECISIONS, _TERMS = "Decisions", "Terms of the tools under --allow"
 
 
-class Effect(StrEnum):
-    READ = "read"
-    WRITE = "write"
-    IRREVERSIBLE = "irreversible"
+Effect = Literal["read", "write", "irreversible"]
 
 
 def _option(panel: str, metavar: str, text: str, *names: str) -> Any:
@@ -90,20 +95,20 @@ def review(
     terms += [(word, text) for word, text in singles.items() if text is not None]
     terms += [("idempotent", "")] * idempotent
 
+    allowed, accepted, denied = map(comma_listed, (allow, accept, deny))
+    decided = bool(allow or accept or deny or deny_rest)
+
     def decide(review: "Review") -> None:
-        named = [tool.partition("@")[0] for tool in _split([*allow_, *accept_, *deny_])]
+        named = [tool.partition("@")[0] for tool in (*allowed, *accepted, *denied)]
         if twice := next((tool for tool in named if named.count(tool) > 1), None):
             raise ConfigError(f"{twice} is given two decisions.")
-        for tool in _split(allow_):
-            review.allow(tool, (effect or Effect.IRREVERSIBLE).value, terms)
-        for tool in _split(accept_):
+        for tool in allowed:
+            review.allow(tool, effect or "irreversible", terms)
+        for tool in accepted:
             review.accept(tool)
         rest = [each.tool for each in review.survey().tools if deny_rest and each.status == "new"]
-        for tool in [*_split(deny_), *rest]:
+        for tool in [*denied, *rest]:
             review.deny(tool)
-
-    allow_, accept_, deny_ = allow or [], accept or [], deny or []
-    decided = bool(allow or accept or deny or deny_rest)
 
     async def look() -> "Review":
         from handrail.config import Config
@@ -117,18 +122,15 @@ def review(
         import asyncio
 
         from handrail.cli import connector_views as views
+        from handrail.cli.connector_interview import interview
 
         opened = asyncio.run(look())
-        asking = not (decided or as_json) and views.has_terminal()
-        (views.interview if asking else decide)(opened)
+        asking = not (decided or as_json) and has_terminal()
+        (interview if asking else decide)(opened)
         if opened.save():
             note(f"Wrote {opened.server.lock_file}. Workers take it up when they next start.")
         view = views.print_survey if decided or asking else views.print_for_review
         print_result(opened.survey(), view, as_json=as_json)
-
-
-def _split(given: list[str]) -> list[str]:
-    return [name.strip() for names in given for name in names.split(",") if name.strip()]
 
 
 @connectors.command(epilog=examples("connectors check", "connectors check files --strict"))
@@ -144,9 +146,12 @@ def check(
         from handrail.cli.connector_views import print_checkup
         from handrail.config import Config
         from handrail.connectors.review import check
+        from handrail.verbs.set_up import connectors_named
 
         config = Config.load()
-        checkup = await check(config, _chosen(config, names), tenant=tenant, strict=strict)
+        checkup = await check(
+            config, connectors_named(config, names or ()), tenant=tenant, strict=strict
+        )
         print_result(checkup, print_checkup, as_json=as_json)
         return Exit.OK if checkup.ok else Exit.FAILED
 
@@ -159,17 +164,7 @@ def ls(names: Names = None, as_json: AsJson = False) -> None:
     with reporting(as_json=as_json):
         from handrail.cli.connector_views import print_grants
         from handrail.config import Config
-        from handrail.connectors.binding import Link
-        from handrail.connectors.servers import Server
+        from handrail.verbs.set_up import grants_of
 
-        config = Config.load()
-        grants = [
-            {"connector": name, "tool": tool, "name": entry.name_under(name), "grant": entry.grant}
-            for name in _chosen(config, names)
-            for tool, entry in Link(Server.named(config, name)).lock.granted.items()
-        ]
+        grants = grants_of(Config.load(), names or ())
         print_result(grants, print_grants, as_json=as_json)
-
-
-def _chosen(config: "Config", names: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(names or config.connectors))

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from handrail.client import Client
-from handrail.config import Config
 from handrail.gateway.address import announced
 from handrail.gateway.console import sign_in_link
 from handrail.gateway.server import Serving, running_gateway
@@ -22,13 +21,7 @@ async def findable_gateway(client: Client, **where: Any) -> AsyncIterator[Servin
 def link_to(serving: Serving) -> str:
     """For whoever started the command."""
     gateway = serving.gateway
+    url = gateway.settings.public_url or serving.url
     if not gateway.settings.builtin_tokens:
-        return gateway.settings.public_url or serving.url
-    return sign_in_link(
-        gateway, gateway.settings.public_url or serving.url, gateway.client.actor.name
-    )
-
-
-async def fresh_link(config: Config, name: str, *, scopes: list[str], tenants: list[str]) -> str:
-    async with Client(config) as client:
-        return await client.token(name, scope=scopes, tenant=tenants, link=True)
+        return url
+    return sign_in_link(gateway, url, gateway.client.actor.name)

@@ -1,14 +1,16 @@
 """Verbs that settle a run's request."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from handrail.cli import completing
 from handrail.cli.plumbing import AsJson, By, RunId, examples, reporting
-from handrail.cli.sending import read_edit, send, text_or_file
-from handrail.text import from_json
+from handrail.cli.sending import send
+from handrail.errors import ConfigError
+from handrail.text import decode_file, from_json
 
 commands = typer.Typer()
 
@@ -41,7 +43,7 @@ def approve(
 ) -> None:
     """Approve a change set, or a larger budget."""
     with reporting(as_json=as_json):
-        changes = None if edit is None else read_edit(edit)
+        changes = None if edit is None else _read_edit(edit)
     send(
         run,
         lambda client: client.approve(run, request, edit=changes, reason=reason),
@@ -133,7 +135,7 @@ def callback(
     report: Any = None
     if value is not None:
         with reporting(as_json=as_json):
-            report = text_or_file(value)
+            report = _text_or_file(value)
         with suppress(ValueError):
             report = from_json(report)
     send(
@@ -143,3 +145,26 @@ def callback(
         by=by,
         as_json=as_json,
     )
+
+
+def _text_or_file(given: str) -> str:
+    """`given`, or for `@path` the file's text."""
+    if not given.startswith("@"):
+        return given
+    path = Path(given[1:]).expanduser()
+    try:
+        return decode_file(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read_edit(given: str) -> dict[str, Any]:
+    hint = """Write it like '{"cents": 500}', or name a file: @edit.json."""
+    text = _text_or_file(given)
+    try:
+        edit = from_json(text)
+    except ValueError as error:
+        raise ConfigError(f"--edit is not valid JSON: {error}. {hint}") from None
+    if not isinstance(edit, dict):
+        raise ConfigError(f"--edit is not a JSON object. {hint}")
+    return edit

@@ -38,24 +38,24 @@ def doctor(as_json: AsJson = False) -> None:
         from handrail.workers.doctor import diagnose
 
         silence_temporal()
-        diagnosis = await diagnose()
-        print_result(diagnosis, _print_diagnosis, as_json=as_json)
-        return Exit.OK if diagnosis.ok else Exit.FAILED
+        examination = await diagnose()
+        print_result(examination, _print_examination, as_json=as_json)
+        return Exit.OK if examination.ok else Exit.FAILED
 
     execute(main, as_json=as_json)
 
 
-def _print_diagnosis(diagnosis: "Examination") -> None:
+def _print_examination(examination: "Examination") -> None:
     table = _grid()
-    for check in diagnosis.checks:
+    for check in examination.checks:
         text = plain(check.text)
         if check.remedy:
             text += plain(f"\n{check.remedy}", "cyan")
         table.add_row(Text(check.level, _STYLES[check.level]), plain(check.part, "bold"), text)
     out.print(table)
-    for grant in diagnosis.grants:
+    for grant in examination.grants:
         _print_grant(grant)
-    levels = [check.level for check in diagnosis.checks]
+    levels = [check.level for check in examination.checks]
     out.print(f"\n{levels.count('fail')} failed, {levels.count('warn')} to look at.")
 
 

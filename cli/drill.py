@@ -9,6 +9,7 @@ from rich.text import Text
 from handrail.cli.plumbing import (
     AsJson,
     Exit,
+    comma_listed,
     examples,
     execute,
     note,
@@ -58,8 +59,7 @@ def drill(
         config = Config.load()
         silence_temporal()
         note("Drilling on a throwaway stack. No real tool, model or store is used.")
-        claims = [name for each in claim or () for name in each.split(",")]
-        report = await drilling.drill(config, claims=claims, on_finding=progress)
+        report = await drilling.drill(config, claims=comma_listed(claim), on_finding=progress)
         print_result(report, _print_report, as_json=as_json)
         return Exit.OK if report.ok else Exit.FAILED
 

@@ -31,15 +31,15 @@ def print_exported(files: list["Exported"]) -> None:
 
 
 @contextmanager
-def progress(total: int, *, named: bool) -> Iterator[Callable[["Play"], None]]:
+def progress(*, named: bool) -> Iterator[Callable[["Play", int], None]]:
     numbers = count(1)
 
-    def on_play(play: "Play") -> None:
+    def on_play(play: "Play", total: int) -> None:
         name = f"{play.case} ({play.variant})" if named else play.case
         place = f"[{next(numbers):>{len(str(total))}}/{total}] "
         say(err, (place, "dim"), _verdict(play.passed), " ", line(name, width=1000))
 
-    with err.status(f"Playing {layout.count(total, 'run')}") if err.is_terminal else nullcontext():
+    with err.status("Playing") if err.is_terminal else nullcontext():
         yield on_play
 
 

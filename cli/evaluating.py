@@ -1,24 +1,20 @@
 """Commands that turn runs into regression tests: export and eval."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from handrail.cli import eval_views
-from handrail.cli.plumbing import AsJson, Exit, examples, print_result, with_client
-from handrail.errors import ConfigError
+from handrail.cli.plumbing import AsJson, Exit, comma_listed, examples, print_result, with_client
 
 if TYPE_CHECKING:
     from handrail.client import Client
 
 commands = typer.Typer()
 
-_PANEL = "Afterwards"
-
 
 @commands.command(
-    rich_help_panel=_PANEL,
     epilog=examples(
         "export k3f9 --redact 'ACC-\\d+'",
         "export --since 7d --agent support --output tests/cases",
@@ -53,17 +49,16 @@ def export(
     """Write runs or transcripts as case files, without secrets, e-mail, phone or card numbers."""
 
     async def work(client: "Client") -> int:
-        from handrail.evals import exporting
-
-        if sources and (since or status):
-            raise ConfigError("Name runs, or choose them with --since and --status, but not both.")
-        if not (sources or since or status or agent or tenant):
-            raise ConfigError("Name a run or a transcript, or choose runs, as with --since 7d.")
-        chosen = sources or await exporting.ended_runs(
-            client, status=status or (), agent=agent, tenant=tenant, since=since
-        )
-        files = await exporting.export(
-            client, chosen, output, agent=agent, tenant=tenant, redact=redact or (), force=force
+        statuses: list[Any] = comma_listed(status)
+        files = await client.export(
+            sources or (),
+            output,
+            since=since,
+            status=statuses,
+            agent=agent,
+            tenant=tenant,
+            redact=redact or (),
+            force=force,
         )
         print_result(files, eval_views.print_exported, as_json=as_json)
         left_out = any(file.status in ("kept", "skipped") for file in files)
@@ -74,7 +69,6 @@ def export(
 
 @commands.command(
     "eval",
-    rich_help_panel=_PANEL,
     epilog=examples(
         "eval cases --instructions new-prompt.txt --repeat 5",
         "eval cases --recorded-model --junit eval.xml",
@@ -118,37 +112,22 @@ def evaluate(
     """Play cases against their recorded results. No real tool runs. Exits 1 if one fails."""
 
     async def work(client: "Client") -> int:
-        from handrail.evals import case_files, evaluation, reports, variants
-
-        found = case_files.read_all(cases)
-        chosen = variants.chosen(instructions or (), model or (), compare=compare)
-        if junit:
-            _write(junit, b"")  # An earlier report must not pass for this one's.
-        with eval_views.progress(len(found) * len(chosen) * repeat, named=compare) as on_play:
-            report = await evaluation.evaluate(
-                client.config,
-                client.app,
-                found,
-                variants=chosen,
+        with eval_views.progress(named=compare) as on_play:
+            report = await client.eval(
+                *cases,
+                instructions=instructions or (),
+                model=model or (),
                 recorded_model=recorded_model,
+                compare=compare,
                 repeat=repeat,
                 min_pass_rate=min_pass_rate,
+                scorer=scorer or (),
                 concurrency=concurrency,
                 timeout=timeout,
-                scorers=scorer or (),
+                junit=junit,
                 on_play=on_play,
             )
-        if junit:
-            _write(junit, reports.junit(report))
         print_result(report, eval_views.print_report, as_json=as_json)
         return Exit.OK if report.passed else Exit.FAILED
 
     with_client(work, as_json=as_json)
-
-
-def _write(path: Path, data: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from handrail.cli.plumbing import AsJson, examples, execute, print_result
+from handrail.cli.plumbing import AsJson, comma_listed, examples, execute, print_result
+from handrail.errors import ConfigError
 
 commands = typer.Typer()
 
@@ -35,8 +36,6 @@ def serve(
     """Serve the HTTP API, MCP and the console. Run as many as you like."""
 
     async def main() -> None:
-        from handrail.errors import ConfigError
-
         if stdio and (host or port is not None):
             raise ConfigError("--stdio listens on no address. Leave out --host and --port.")
         if tenant and not stdio:
@@ -44,7 +43,7 @@ def serve(
         if stdio:
             from handrail.cli.stdio import serve_stdio
 
-            await serve_stdio(_listed(tenant))
+            await serve_stdio(comma_listed(tenant))
         else:
             from handrail.cli.serving import serve_gateway
 
@@ -87,30 +86,17 @@ def token(
 
     async def main() -> None:
         from handrail.config import Config
-        from handrail.errors import ConfigError, choices
-        from handrail.evidence.signing import signing_key
-        from handrail.gateway.identity import EVERY_TENANT, SCOPES, check_grant, issue_token
+        from handrail.gateway.tokens import token_for
 
-        config = Config.load()
-        if not tenant and not link and len(config.tenants) > 1:
-            raise ConfigError(f"Give --tenant. {choices('', config.tenants)}")
-        scopes = _listed(scope) or [*(SCOPES if link else ["read"])]
-        tenants = _listed(tenant) or [*([EVERY_TENANT] if link else config.tenants)]
+        scopes, tenants = comma_listed(scope), comma_listed(tenant)
         if link:
-            from handrail.cli.console_links import fresh_link
+            from handrail.client import Client
 
-            if ttl:
-                raise ConfigError("A link works once, and soon expires. Leave out --ttl.")
-            check_grant(config, name, scopes, tenants)
-            made = {"link": await fresh_link(config, name, scopes=scopes, tenants=tenants)}
-        else:
-            key = signing_key(config)
-            text = issue_token(config, key, name, scopes=scopes, tenants=tenants, ttl=ttl or "12h")
-            made = {"token": text}
-        print_result(made, lambda made: print(*made.values(), flush=True), as_json=as_json)
+            async with Client() as client:
+                made = await client.token(name, scope=scopes, tenant=tenants, ttl=ttl, link=True)
+        else:  # A client would need the encryption keys, and a token does not.
+            made = token_for(Config.load(), name, scopes, tenants, ttl)
+        result = {"link" if link else "token": made}
+        print_result(result, lambda _: print(made, flush=True), as_json=as_json)
 
     execute(main, as_json=as_json)
-
-
-def _listed(given: list[str] | None) -> list[str]:
-    return [name.strip() for each in given or () for name in each.split(",")]

@@ -56,6 +56,10 @@ def arguments(given: dict[str, Any]) -> Text:
     )
 
 
+def menu(options: Iterable[str]) -> Text:
+    return Text(", ").join(Text.assemble((f"[{o[0]}]", "bold cyan"), o[1:]) for o in options)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
     """On a terminal, the last column is cut to what the others leave."""
     table = Table(box=None, pad_edge=False, header_style="dim")

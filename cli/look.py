@@ -7,7 +7,18 @@ import typer
 
 from handrail.cli import completing
 from handrail.cli.list_views import print_inbox, print_runs, print_stuck
-from handrail.cli.plumbing import AsJson, By, Exit, RunId, examples, note, print_result, with_client
+from handrail.cli.plumbing import (
+    AsJson,
+    By,
+    Exit,
+    RunId,
+    comma_listed,
+    examples,
+    has_terminal,
+    note,
+    print_result,
+    with_client,
+)
 from handrail.cli.run_view import exit_code, print_outcome, print_run
 from handrail.errors import ConfigError
 from handrail.units import parse_duration
@@ -57,7 +68,7 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    statuses: list[Any] = [name.strip() for given in status or () for name in given.split(",")]
+    statuses: list[Any] = comma_listed(status)
 
     async def work(client: "Client") -> None:
         runs = await client.ls(
@@ -122,7 +133,7 @@ def watch(
         from handrail.cli.attending import is_at_rest, stack_at_hand, standing
         from handrail.cli.following import follow
 
-        if ask and not asking.has_terminal():
+        if ask and not has_terminal():
             raise ConfigError("--ask needs a terminal. Use `approve`, `reject` or `answer`.")
         now = await standing(client, run)
         is_over = now.run.ended if ask else is_at_rest(now)

@@ -69,6 +69,11 @@ out = _Console(markup=False, emoji=False, highlight=False)
 err = _Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
+def has_terminal() -> bool:
+    """Whether a person can be asked, even if stdout is piped."""
+    return os.isatty(0) and os.isatty(2)
+
+
 def plain(text: str, style: str = "") -> Text:
     """Untrusted text, with its control codes spelt out. Rich reads no markup in a `Text`."""
     return Text(printable(text), style)
@@ -173,6 +178,11 @@ def print_error(message: str, *, kind: str, as_json: bool) -> None:
     err.print(Text.assemble(("error: ", "bold red"), plain(message)), soft_wrap=True)
     if as_json:
         print_json({"error": message, "kind": kind})
+
+
+def comma_listed(given: list[str] | None) -> list[str]:
+    """A repeatable option's values. An empty one is kept, to be refused: none may mean "all"."""
+    return [name.strip() for each in given or () for name in each.split(",")]
 
 
 def examples(*lines: str) -> str:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def is_remote(client: "Client") -> bool:
+    """A gateway's client has no settings. `isinstance` would make every command load httpx."""
     return "config" not in vars(client)
 
 

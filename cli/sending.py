@@ -1,15 +1,12 @@
 """Sends one deciding or controlling command, and reports its verdict."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from handrail.cli.layout import say, status
 from handrail.cli.plumbing import err, line, note, out, plain, print_result, with_client
 from handrail.cli.reaching import is_provided, steady
 from handrail.cli.run_view import print_next
-from handrail.errors import ConfigError
-from handrail.text import decode_file, from_json
 
 if TYPE_CHECKING:
     from handrail.client import Client
@@ -60,26 +57,3 @@ def _print_verdict(verdict: "Verdict", done: str) -> None:
     say(out, plain(said, "green"))
     say(out, "Run ", (run.id, "bold"), " ", status(run), "  ", line(run.status_text, "dim", 300))
     print_next(err, run)
-
-
-def text_or_file(given: str) -> str:
-    """`given`, or for `@path` the file's text."""
-    if not given.startswith("@"):
-        return given
-    path = Path(given[1:]).expanduser()
-    try:
-        return decode_file(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def read_edit(given: str) -> dict[str, Any]:
-    hint = """Write it like '{"cents": 500}', or name a file: @edit.json."""
-    text = text_or_file(given)
-    try:
-        edit = from_json(text)
-    except ValueError as error:
-        raise ConfigError(f"--edit is not valid JSON: {error}. {hint}") from None
-    if not isinstance(edit, dict):
-        raise ConfigError(f"--edit is not a JSON object. {hint}")
-    return edit

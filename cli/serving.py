@@ -1,4 +1,4 @@
-"""`dev` and `worker`: processes that run until they are told to stop."""
+"""`dev`, `worker` and `serve`: processes that run until they are told to stop."""
 
 import asyncio
 import logging

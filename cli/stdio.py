@@ -8,7 +8,6 @@ from dataclasses import replace
 import anyio
 from mcp.server.stdio import stdio_server
 
-from handrail.cli.attending import LogFormat
 from handrail.cli.plumbing import note, silence_temporal
 from handrail.client import Client
 from handrail.config import Config
@@ -21,6 +20,7 @@ from handrail.gateway.mcp.server import create_server
 from handrail.gateway.mcp.tools import tools_of
 from handrail.loading import load_app
 from handrail.pinning import check_tenants
+from handrail.telemetry.logs import LogFormat
 
 
 async def serve_stdio(tenants: list[str]) -> None:

@@ -64,18 +64,15 @@ def copy(
     """
 
     async def main() -> None:
-        from handrail.config import Config
-        from handrail.store import Store, copying
-        from handrail.vault import Vault
+        from handrail.client import Client
 
-        config = Config.load()
-        address = Vault(config).read(url) if url.startswith(("env:", "file:")) else url
-        with closing(Store.of(config)) as old, closing(Store(address, old.keyring)) as new:
-            rows = await copying.copy(old, new)
+        async with Client() as client:
+            copied = await client.store_copy(url)
+        rows, target = copied["rows"], copied["target"]
         text = (
-            f"Copied and checked {sum(rows.values()):,} rows. Runs in {new.name}: {rows['runs']:,}."
+            f"Copied and checked {sum(rows.values()):,} rows. Runs in {target}: {rows['runs']:,}."
         )
-        _report({"source": old.name, "target": new.name, "rows": rows}, text, as_json=as_json)
+        _report(copied, text, as_json=as_json)
         note("Set `store` to the copy in every worker, gateway and client, then start them.")
 
     execute(main, as_json=as_json)
@@ -101,11 +98,10 @@ def rekey(as_json: AsJson = False) -> None:
 
     async def main() -> int:
         from handrail.client import Client
-        from handrail.encryption.rotation import rotate
 
         silence_temporal()
         async with Client(channel="cli") as client:
-            done = await rotate(client)
+            done = await client.store_rekey()
         print_result(done, _print_rotation, as_json=as_json)
         return Exit.FAILED if done.left else Exit.OK
 
@@ -127,7 +123,7 @@ def _print_rotation(done: "Rotation") -> None:
     out.print(plain("\n".join([*lines, *done.warnings])), soft_wrap=True)
 
 
-def _report(result: dict[str, object], text: str, *, as_json: bool) -> None:
+def _report(result: object, text: str, *, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:

@@ -42,7 +42,7 @@ async def evaluate(
     concurrency: int = 4,
     timeout: Duration = "10m",
     scorers: Sequence[str] = (),
-    on_play: Callable[[Play], None] = lambda _: None,
+    on_play: Callable[[Play, int], None] | None = None,
     server_root: Path | None = None,
 ) -> Report:
     """Play each of `cases`, given by name, `repeat` times with each variant.
@@ -52,6 +52,7 @@ async def evaluate(
         min_pass_rate: The share of its plays that a case must pass.
         timeout: For one play.
         scorers: Your own, for every case, each as `module:function`.
+        on_play: Gets each play as it ends, and how many there will be in all.
         server_root: The folder of a development server to use, in place of a new one.
     """
     app = bound(config, app)
@@ -89,7 +90,8 @@ async def evaluate(
     async def work(stage: Stage, variant: Variant, todo: deque[str], done: list[Play]) -> None:
         while todo:
             done.append(await judged(stage, variant, todo.popleft()))
-            on_play(done[-1])
+            if on_play:
+                on_play(done[-1], len(cases) * len(variants) * repeat)
 
     results = []
     async with _scratch(config, server_root) as (root, folder):

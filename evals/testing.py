@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def assert_histories_replay(folder: str | Path) -> None:
-    """Today's workflow code would have made each history below `folder`, of which there is one."""
+    """Today's workflow code would have made each history below `folder`. With none, it fails."""
     __tracebackhide__ = True
     files = [f for f in sorted(Path(folder).rglob("*.json")) if not f.name.endswith(".case.json")]
     if not files:

@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from handrail.engine import events as ev
 from handrail.engine.views import Run
@@ -10,20 +9,12 @@ from handrail.evals.troubles import Trouble, Troubles, step_of
 from handrail.evidence.timeline import sentence
 from handrail.evidence.writes import Write
 from handrail.receipts import Receipt
-from handrail.results import Diagnosis as Diagnosis
-from handrail.results import Evidence
+from handrail.results import Diagnosis, Evidence
 from handrail.stuck import next_command
 from handrail.text import one_line
 
-if TYPE_CHECKING:
-    from handrail.client import Client
-
 _LISTED = 10
 _LINE_CHARS = 300
-
-
-async def why(client: "Client", run: str) -> Diagnosis:
-    return diagnose(await client.receipt(run))
 
 
 def diagnose(receipt: Receipt) -> Diagnosis:

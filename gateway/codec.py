@@ -16,9 +16,8 @@ from handrail.encryption import payloads, ui_pass
 from handrail.encryption.keyring import Keyring
 from handrail.errors import ConfigError, Forbidden, HandrailError, NotFound, Unauthenticated
 from handrail.gateway.console import passes
-from handrail.gateway.console.visits import status_of
 from handrail.gateway.identity import EVERY_TENANT, Principal, Scope
-from handrail.gateway.problems import problem
+from handrail.gateway.problems import problem, status_of
 from handrail.gateway.routing import gateway_of
 from handrail.text import from_json
 
@@ -93,10 +92,10 @@ async def _principal(request: Request) -> Principal:
     if scheme.lower() == "bearer":
         return await gateway.verifier.verify(token.strip())
     # A cookie counts only with an origin, which is by now known to be the UI's.
-    session = passes.Cookies(request).get("session") if "origin" in request.headers else None
-    if not session or await gateway.client.store.read(passes.is_spent, session):
+    session = await passes.session_of(request) if "origin" in request.headers else None
+    if not session:
         raise Unauthenticated("Send `Authorization: Bearer TOKEN`, or sign in to the console.")
-    return Principal(session["sub"], frozenset(session["tenants"]), frozenset(session["scopes"]))
+    return passes.principal_of(session)
 
 
 def _parsed(body: bytes) -> Payloads:

@@ -57,6 +57,11 @@ def problem(
     return JSONResponse(body, status, {**_HEADERS.get(status, {}), **(headers or {})}, MEDIA_TYPE)
 
 
+def status_of(error: errors.HandrailError) -> int:
+    """For the console and the codec. In the API, wrong input is a 422, as FastAPI has it."""
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
+
+
 def install(app: FastAPI) -> None:
     for kind in (errors.HandrailError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)

@@ -4,7 +4,7 @@ Most are in `handrail.verbs`. Here are those whose work is done in a higher fold
 the one module that may import upward.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from handrail.verbs.start import Start
 
 if TYPE_CHECKING:
     from handrail.evals.exporting import Exported
-    from handrail.evals.reports import Report
+    from handrail.evals.reports import Play, Report
     from handrail.gateway.drill import findings
     from handrail.results import Diagnosis, Replayed
     from handrail.workers.doctor import Examination
@@ -126,12 +126,14 @@ class Client(SetUp, Start, Signals, Afterwards):
         concurrency: int = 4,
         timeout: Duration = "10m",
         junit: str | Path | None = None,
+        on_play: Callable[["Play", int], None] | None = None,
         server_root: Path | None = None,
     ) -> "Report":
         """Run case files, or folders of them, on a throwaway stack. No real tool runs.
 
-        `instructions` names a file with another prompt. `server_root` is a project whose running
-        Temporal server may be used, which saves starting one.
+        `instructions` names a file with another prompt. `on_play` gets each play as it ends, and
+        how many there will be. `server_root` is a project whose running Temporal server may be
+        used, which saves starting one.
         """
         from handrail.evals import case_files, evaluation, reports, variants
         from handrail.evidence.files import write_file
@@ -152,6 +154,7 @@ class Client(SetUp, Start, Signals, Afterwards):
             concurrency=concurrency,
             timeout=timeout,
             scorers=listed(scorer),
+            on_play=on_play,
             server_root=server_root,
         )
         if junit:

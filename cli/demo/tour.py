@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from handrail.cli.asking import ask, has_terminal
+from handrail.cli.asking import ask
 from handrail.cli.attending import stack_at_hand
 from handrail.cli.console_links import findable_gateway, link_to
 from handrail.cli.demo import script
@@ -18,6 +18,7 @@ from handrail.cli.layout import diff, indent, say
 from handrail.cli.plumbing import (
     Exit,
     err,
+    has_terminal,
     json_text,
     note,
     out,

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from fastapi import Request, Response
 
 from handrail.gateway.access import Gateway
+from handrail.gateway.identity import Principal
+from handrail.gateway.routing import gateway_of
 from handrail.store.locks import hold
 from handrail.store.tables import spent_passes
 
@@ -57,7 +59,7 @@ class Cookies:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._gateway: Gateway = request.app.state.gateway
+        self._gateway = gateway_of(request)
         self._secure = public_url(request).startswith("https:")
 
     def get(self, purpose: Purpose) -> Claims | None:
@@ -81,7 +83,19 @@ class Cookies:
         return "__Host-" * self._secure + f"handrail-{purpose}-{project}"
 
 
+async def session_of(request: Request) -> Claims | None:
+    """The browser's session, unless it has expired or was signed out."""
+    session = Cookies(request).get("session")
+    if session and not await gateway_of(request).client.store.read(is_spent, session):
+        return session
+    return None
+
+
+def principal_of(session: Claims) -> Principal:
+    return Principal(session["sub"], frozenset(session["tenants"]), frozenset(session["scopes"]))
+
+
 def public_url(request: Request) -> str:
     """The gateway's address as browsers know it."""
-    configured = request.app.state.gateway.settings.public_url
+    configured = gateway_of(request).settings.public_url
     return str(configured or f"{request.url.scheme}://{request.url.netloc}").rstrip("/")

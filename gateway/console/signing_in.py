@@ -15,6 +15,7 @@ from handrail.gateway.console import code_flow, passes
 from handrail.gateway.console.rendering import HOME, SAFETY, link, render
 from handrail.gateway.console.visits import SignedIn, posted
 from handrail.gateway.identity import EVERY_TENANT, SCOPES
+from handrail.gateway.routing import gateway_of
 from handrail.text import one_line
 
 routes = APIRouter()
@@ -45,8 +46,8 @@ def sign_in_link(
 
 @routes.get("/sign-in")
 async def choose(request: Request, next: str = "") -> Response:
-    settings = request.app.state.gateway.settings
-    provider = settings.client_id and urlsplit(settings.issuer).netloc
+    settings = gateway_of(request).settings
+    provider = settings.client_id and urlsplit(settings.issuer or "").netloc
     return render("sign_in.html", ticket=None, provider=provider, next=next)
 
 
@@ -54,7 +55,7 @@ async def choose(request: Request, next: str = "") -> Response:
 async def offer_link(request: Request, ticket: str = "") -> Response:
     """Chat and mail programs fetch links to preview them, so only the page's button spends it."""
     person = _holder(request, ticket)
-    if await request.app.state.gateway.client.store.read(passes.is_spent, person):
+    if await gateway_of(request).client.store.read(passes.is_spent, person):
         if passes.Cookies(request).get("session"):
             return RedirectResponse(f"{HOME}/", 303, SAFETY)
         raise Unauthenticated(_USELESS_LINK)
@@ -64,13 +65,13 @@ async def offer_link(request: Request, ticket: str = "") -> Response:
 @routes.post("/sign-in/link")
 async def use_link(request: Request) -> Response:
     person = _holder(request, (await posted(request)).get("ticket", ""))
-    if not await request.app.state.gateway.client.store.write(passes.spend, person):
+    if not await gateway_of(request).client.store.write(passes.spend, person):
         raise Unauthenticated(_USELESS_LINK)
     return _admit(request, person, "")
 
 
 def _holder(request: Request, ticket: str) -> passes.Claims:
-    gateway: Gateway = request.app.state.gateway
+    gateway = gateway_of(request)
     if gateway.settings.builtin_tokens and (person := passes.read(gateway, "link", ticket)):
         return person
     raise Unauthenticated(_USELESS_LINK)
@@ -79,7 +80,7 @@ def _holder(request: Request, ticket: str) -> passes.Claims:
 @routes.get("/sign-in/oidc")
 async def go_to_provider(request: Request, next: str = "") -> Response:
     attempt = code_flow.new_attempt(passes.public_url(request) + link("/sign-in/callback"))
-    url = await code_flow.authorization_url(request.app.state.gateway, attempt)
+    url = await code_flow.authorization_url(gateway_of(request), attempt)
     response = RedirectResponse(url, 303, SAFETY)
     passes.Cookies(request).put(response, "oidc", attempt | {"next": next[:500]})
     return response
@@ -87,7 +88,7 @@ async def go_to_provider(request: Request, next: str = "") -> Response:
 
 @routes.get("/sign-in/callback")
 async def come_back(request: Request, state: str = "", code: str = "", error: str = "") -> Response:
-    gateway: Gateway = request.app.state.gateway
+    gateway = gateway_of(request)
     cookies = passes.Cookies(request)
     attempt = cookies.get("oidc")
     if not attempt or not hmac.compare_digest(state.encode(), attempt["state"].encode()):

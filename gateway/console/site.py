@@ -11,7 +11,8 @@ from handrail.errors import HandrailError
 from handrail.gateway.access import Gateway
 from handrail.gateway.console import item, lists, overview, run_page, signing_in
 from handrail.gateway.console.rendering import HOME, SAFETY, link, render
-from handrail.gateway.console.visits import SignedOut, status_of
+from handrail.gateway.console.visits import SignedOut
+from handrail.gateway.problems import status_of
 from handrail.gateway.routing import NO_OWN_SPANS
 
 _TITLES = {

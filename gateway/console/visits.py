@@ -12,23 +12,18 @@ from handrail.engine.views import Run
 from handrail.errors import (
     Forbidden,
     HandrailError,
-    NotFound,
-    Refused,
-    Unauthenticated,
-    Unavailable,
 )
-from handrail.gateway.access import Gateway
 from handrail.gateway.console import passes
 from handrail.gateway.console.rendering import SAFETY, render
-from handrail.gateway.identity import Principal, Scope
+from handrail.gateway.identity import Scope
+from handrail.gateway.problems import status_of
+from handrail.gateway.routing import gateway_of
 from handrail.receipts import Receipt, receipt_of
 from handrail.records import gather
 from handrail.results import Verdict
 
 Typed = Mapping[str, str]
 """A form, as it was posted."""
-
-_STATUSES = {Unauthenticated: 401, Forbidden: 403, NotFound: 404, Refused: 409, Unavailable: 503}
 
 
 class SignedOut(Exception):
@@ -37,10 +32,7 @@ class SignedOut(Exception):
 
 class Visit:
     def __init__(self, request: Request, session: passes.Claims) -> None:
-        gateway: Gateway = request.app.state.gateway
-        principal = Principal(
-            session["sub"], frozenset(session["tenants"]), frozenset(session["scopes"])
-        )
+        gateway, principal = gateway_of(request), passes.principal_of(session)
         self.request = request
         self.session = session
         self.cookies = passes.Cookies(request)
@@ -99,8 +91,7 @@ class Visit:
 
 
 async def _visit(request: Request) -> Visit:
-    session = passes.Cookies(request).get("session")
-    if not session or await request.app.state.gateway.client.store.read(passes.is_spent, session):
+    if not (session := await passes.session_of(request)):
         raise SignedOut
     request.state.visit = visit = Visit(request, session)
     return visit
@@ -122,7 +113,3 @@ async def posted(request: Request) -> Typed:
         )
     async with request.form(max_files=0) as form:
         return {name: str(value).replace("\r\n", "\n") for name, value in form.items()}
-
-
-def status_of(error: HandrailError) -> int:
-    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)

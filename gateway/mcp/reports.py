@@ -8,10 +8,9 @@ from handrail.engine.views import OpenRequest, Run
 from handrail.gateway.mcp.caller import Caller
 from handrail.gateway.mcp.calls import Json
 from handrail.gateway.mcp.receipts import receipt_uri
+from handrail.limits import LAST_SEQ
 from handrail.results import Update
 from handrail.text import one_line, to_json
-
-NO_EVENTS = 2**31 - 1  # As `after`: tell of the run, and of none of its events.
 
 _FACTS = {
     *("id", "agent", "tenant", "autonomy", "status", "status_text", "poll_after_ms"),
@@ -22,7 +21,7 @@ _FACTS = {
 async def look(caller: Caller, run_id: str) -> Update:
     """How the run and its descendants stand. It reads only the store, so it needs no worker."""
     run = await caller.access.show(run_id)
-    return await anext(caller.access.client.watch(run.id, after=NO_EVENTS))
+    return await anext(caller.access.client.watch(run.id, after=LAST_SEQ))
 
 
 def open_requests(now: Update) -> list[tuple[Run, OpenRequest]]:

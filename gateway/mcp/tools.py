@@ -16,6 +16,7 @@ from handrail.evals.why import diagnose
 from handrail.gateway.mcp import reports, tasks, view
 from handrail.gateway.mcp.calls import RUN, Context, Tool, caller_of, text_field
 from handrail.gateway.mcp.elicitations import settle
+from handrail.limits import LAST_SEQ
 from handrail.results import Update
 
 USUAL_WAIT_SECONDS = 25  # Hosts commonly give up on a call after a minute.
@@ -176,7 +177,7 @@ async def wait(ctx: Context, run_id: str, seconds: float, past: str = "") -> Upd
     now, said, count = await reports.look(caller, run_id), "", 0
     with suppress(TimeoutError):
         async with asyncio.timeout(min(seconds, caller.access.principal.expires_at - time.time())):
-            async for now in caller.access.client.watch(run_id, after=reports.NO_EVENTS):
+            async for now in caller.access.client.watch(run_id, after=LAST_SEQ):
                 if (news := f"step {now.run.steps}: {reports.standing(caller, now)}") != said:
                     said, count = news, count + 1
                     await ctx.session.report_progress(count, message=news)

@@ -24,14 +24,21 @@ class Granted(TypedDict):
     grant: "Grant"
 
 
+class Copied(TypedDict):
+    source: str
+    target: str
+    rows: dict[str, int]
+    """By table."""
+
+
 class SetUp(Base):
     async def store_migrate(self) -> str:
         """Create the store's schema, or bring it up to date. Returns its revision."""
         await self.store.write(lambda db: None)  # Any first use of a store migrates it.
         return REVISION
 
-    async def store_copy(self, url: str) -> dict[str, int]:
-        """Copy the store to an empty one, at a URL, env:NAME or file:PATH. Returns rows by table.
+    async def store_copy(self, url: str) -> Copied:
+        """Copy the store to an empty one, at a URL, env:NAME or file:PATH.
 
         Stop the workers and gateways first.
         """
@@ -39,7 +46,8 @@ class SetUp(Base):
 
         address = self._vault.read(url) if is_reference(url) else url
         with closing(Store(address, self.store.keyring)) as target:
-            return await copy(self.store, target)
+            rows = await copy(self.store, target)
+        return Copied(source=self.store.name, target=target.name, rows=rows)
 
     async def store_new_key(self) -> str:
         """A new encryption key. It is kept nowhere."""
@@ -65,7 +73,9 @@ class SetUp(Base):
         """Not `ok` if a granted tool has changed or gone or, when `strict`, if a tool is new."""
         from handrail.connectors.review import check
 
-        return await check(self.config, _chosen(self.config, names), tenant=tenant, strict=strict)
+        return await check(
+            self.config, connectors_named(self.config, names), tenant=tenant, strict=strict
+        )
 
     async def connectors_ls(self, *names: str) -> list[Granted]:
         """The grants in the lock files. No server is asked."""
@@ -78,10 +88,10 @@ def grants_of(config: Config, names: Iterable[str]) -> list[Granted]:
 
     return [
         Granted(connector=name, tool=tool, name=entry.name_under(name), grant=entry.grant)
-        for name in _chosen(config, names)
+        for name in connectors_named(config, names)
         for tool, entry in Link(Server.named(config, name)).lock.granted.items()
     ]
 
 
-def _chosen(config: Config, names: Iterable[str]) -> list[str]:
+def connectors_named(config: Config, names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names) or config.connectors)

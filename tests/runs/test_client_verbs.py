@@ -34,7 +34,7 @@ async def test_python_has_the_verbs_for_afterwards_too(handrail_stack, tmp_path,
         assert "<testcase" in junit.read_text()
 
         url = f"sqlite:///{tmp_path / 'copy.db'}"
-        assert (await client.store_copy(url))["runs"] == 1
+        assert (await client.store_copy(url))["rows"]["runs"] == 1
         async with Client(stack.config.model_copy(update={"store": url})) as moved:
             assert (await moved.show(run.id)).goal == "Refund 7"
 
