@@ -6,6 +6,7 @@ import typer
 
 from handrail.cli.decide import Reason
 from handrail.cli.plumbing import AsJson, By, RunId, examples, reporting, with_client
+from handrail.cli.reaching import check_id
 from handrail.cli.sending import send
 from handrail.cli.start import Detach, Level
 from handrail.errors import ConfigError
@@ -137,7 +138,7 @@ def fork(
     async def work(client: "Client") -> int:
         from handrail.cli.attending import launch
 
-        await client.show(run)
+        await check_id(client, run)
         return await launch(
             client,
             lambda: client.fork(
@@ -162,7 +163,7 @@ def promote(run: RunId, detach: Detach = False, by: By = None, as_json: AsJson =
     async def work(client: "Client") -> int:
         from handrail.cli.attending import launch
 
-        await client.show(run)
+        await check_id(client, run)
         return await launch(client, lambda: client.promote(run), detach=detach, as_json=as_json)
 
     with_client(work, as_json=as_json, by=by)

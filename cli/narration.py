@@ -27,6 +27,8 @@ class Narrator:
                 about = f"  {event.agent.name} · tenant {event.tenant} · {event.autonomy}"
                 say(err, "Run ", (event.run_id, "bold"), (about, "dim"))
                 self._expect(*event.calls)
+                # As `why` and `fork --step` count them.
+                self._steps = event.origin.turns if event.origin else 0
             case ev.ModelReplied():
                 self._step(event)
             case ev.UndoStarted():

@@ -34,6 +34,12 @@ def client_for(by: str | None) -> "Client":
     return cast("Client", Remote(channel="cli"))
 
 
+async def check_id(client: "Client", run: str) -> None:
+    """A wrong id should not have to wait for a stack. A gateway's token may act without `read`."""
+    if not is_remote(client):
+        await client.show(run)
+
+
 def is_provided(client: "Client") -> bool:
     """Whether runs go on when this command has ended."""
     if is_remote(client):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from handrail.cli.layout import say, status
 from handrail.cli.plumbing import err, line, note, out, plain, print_result, with_client
-from handrail.cli.reaching import is_provided, steady
+from handrail.cli.reaching import check_id, is_provided, steady
 from handrail.cli.run_view import print_next
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def send(run: str, command: Command, *, done: str, by: str | None, as_json: bool
     """`done` is what is printed if the command is accepted."""
 
     async def work(client: "Client") -> None:
-        await client.show(run)  # A wrong id should not have to wait for a stack.
+        await check_id(client, run)
         if is_provided(client):
             verdict = await command(client)
         else:

@@ -173,8 +173,10 @@ class RemoteClient(Commands):
     # Decide and control
 
     async def callback(self, handle: str, value: Any = None) -> Verdict:
+        # The verdict holds the run, so a token that may not read it must fail before delivering.
+        run = await self.show(handle.rpartition(".")[0] or handle)
         delivery = await self._wire.call("POST", f"/callbacks/{_segment(handle)}", value)
-        return Verdict(**delivery, run=await self.show(handle.rpartition(".")[0]))
+        return Verdict(**delivery, run=await self.show(run.id))
 
     async def _send(self, run: str, verb: str, **fields: Any) -> Verdict:
         path = f"{await self._path(run)}/{verb}"

@@ -90,7 +90,9 @@ def test_a_run_is_steered_cancelled_resumed_and_forked(served):
 
     run = served.until(run_id, lambda now: now.status == "succeeded")
     assert (run.output, run.model, run.limits.tokens) == ("Told: Wrap up.", "large", 50_000)
-    fork = served("fork", run_id, "Again.", "--step", "1", "--json").json
+    forked = served("fork", run_id, "Again.", "--step", "1", "--json")
+    assert ("step 1 " in forked.err, "step 2 " in forked.err) == (False, True)
+    fork = forked.json
     assert (fork["output"], fork["autonomy"]) == ("Told: Again.", "draft")
 
 

@@ -5,6 +5,7 @@ import re
 
 from handrail.client import Client
 from handrail.evidence.pruning import plan, prune
+from handrail.gateway.access import Access
 from handrail.gateway.console import lists, sign_in_link
 from handrail.gateway.server import running_gateway
 from support.command import handrail
@@ -174,6 +175,16 @@ async def test_a_run_is_paused_steered_cancelled_and_resumed(ana, waiting, stack
     assert receipt.run.status == "succeeded"
     assert [each.verb for each in receipt.interventions] == ["steer", "pause", "cancel", "resume"]
     assert {each.actor.channel for each in receipt.interventions} == {"console"}
+
+
+async def test_an_output_that_is_false_is_still_shown(ana, stack, monkeypatch):
+    run = (await stack.finish(await stack.start("Greet"))).run
+
+    async def show(*_):
+        return run.model_copy(update={"output": False})
+
+    monkeypatch.setattr(Access, "show", show)
+    assert '<p class="passage">false</p>' in (await ana.get(f"/console/runs/{run.id}")).text
 
 
 async def test_runs_are_searched_filtered_and_paged(ana, stack, monkeypatch):

@@ -116,10 +116,12 @@ async def test_the_cli_needs_only_an_address_and_a_token(served, tmp_path):
     env = {"HANDRAIL_URL": served.url, "HANDRAIL_TOKEN": token.out}
 
     run = (await command("run", "desk", "Refund it", "--json", expect=3)).json
-    await command("approve", run["id"][:8], run["requests"][0]["id"])
+    reader, env["HANDRAIL_TOKEN"] = token.out, served.token("cy", ["approve"])
+    await command("approve", run["id"], run["requests"][0]["id"])
+    env["HANDRAIL_TOKEN"] = reader
     await served.stack.finish(run["id"])
     waited, receipt, refused = await asyncio.gather(
-        command("wait", run["id"]),
+        command("wait", run["id"][:8]),
         command("receipt", run["id"], "--json"),
         command("receipt", run["id"], "--bundle", "b", expect=2),
     )

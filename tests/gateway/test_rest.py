@@ -133,6 +133,10 @@ async def test_a_callback_takes_only_its_handle_which_is_never_logged(served, ca
     waited = await http.get(f"/v1/runs/{run.id}/wait?timeout=1", headers=served.headers())
     assert (waited.status_code, waited.headers["retry-after"]) == (202, "5")
 
+    async with RemoteClient(served.url, served.token(scopes=["start"])) as blind:
+        with pytest.raises(Forbidden):
+            await blind.callback(handle, "too early")
+
     with caplog.at_level(logging.INFO, "handrail.gateway"):
         wrong = [await http.post(f"/v1/callbacks/{start}.00") for start in (run.id, "nothing")]
         delivered = await http.post(f"/v1/callbacks/{handle}", json={"paid": True})
