@@ -29,7 +29,7 @@ ELSEWHERE = {
     "drill": {"claim": "drill.claims"},
 }
 ONLY_OVER_HTTP = {"create_response", "retrieve_response", "cancel_response", "me"}
-# For a model, a tool's name says what it acts on, and an argument's name gives its unit.
+# For a model, a tool's name says what it acts on.
 MCP_VERBS = {
     "desk": "run",
     "start_run": "run",
@@ -39,7 +39,7 @@ MCP_VERBS = {
     "cancel_run": "cancel",
     "diagnose_run": "why",
 }
-MCP_ARGUMENTS = {"seconds": "timeout", "answer": "value", "decline": None, "past": None}
+ONLY_OVER_MCP = {"decline", "past"}
 
 
 def parameters(verb, of=Client):
@@ -105,7 +105,7 @@ def test_mcp_tools_take_what_the_client_takes():
     for_models = {tool.name: tool for tool in tools if tool.view != "its_own"}
     assert for_models.keys() == MCP_VERBS.keys()
     for name, tool in for_models.items():
-        taken = {MCP_ARGUMENTS.get(each, each) for each in tool.schema["properties"]} - {None}
+        taken = tool.schema["properties"].keys() - ONLY_OVER_MCP
         assert taken <= parameters(MCP_VERBS[name]).keys(), name
 
 

@@ -28,15 +28,15 @@ async def inbox(visit: SignedIn, tenant: str = "") -> Response:
 @routes.get("/runs")
 async def runs(
     visit: SignedIn,
-    q: str = "",
+    text: str = "",
     status: str = "",
     agent: str = "",
     tenant: str = "",
     cursor: str = "",
 ) -> Response:
-    filters = {"q": q, "status": status, "agent": agent, "tenant": tenant}
+    filters = {"text": text, "status": status, "agent": agent, "tenant": tenant}
     found = await visit.access.ls(
-        text=q.strip()[:200],
+        text=text.strip()[:200],
         status=status or (),
         agent=agent or None,
         tenant=tenant or None,

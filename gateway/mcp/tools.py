@@ -53,14 +53,14 @@ def _agent_tool(agent: Agent, taken: set[str]) -> Tool:
 
 
 def _plain_tools(app: App) -> list[Tool]:
-    seconds = {
+    timeout = {
         "type": "number",
-        "description": "How long to wait at most.",
+        "description": "How long to wait at most, in seconds.",
         "minimum": 0,
         "maximum": LONGEST_WAIT_SECONDS,
         "default": USUAL_WAIT_SECONDS,
     }
-    answer = {
+    value = {
         "description": "Text, or an object that fits the question's `answer_schema`.",
         "anyOf": [{"type": kind} for kind in ("string", "object", "number", "boolean")],
     }
@@ -78,7 +78,7 @@ def _plain_tools(app: App) -> list[Tool]:
             "Wait until a run ends or needs a person, or the time is up. The run goes on anyway.",
             wait_for_run,
             RUN,
-            {"seconds": seconds, "past": text_field("A request that the user has: wait it out.")},
+            {"timeout": timeout, "past": text_field("A request that the user has: wait it out.")},
             read_only=True,
         ),
         Tool(
@@ -95,7 +95,7 @@ def _plain_tools(app: App) -> list[Tool]:
             "Pass on the user's answer to a run's question, or decline it. It approves nothing.",
             answer_question,
             RUN | {"request": text_field("The question's id.")},
-            {"answer": answer, "decline": {"type": "boolean", "description": "Give no answer."}},
+            {"value": value, "decline": {"type": "boolean", "description": "Give no answer."}},
         ),
         Tool(
             "cancel_run",
@@ -127,9 +127,9 @@ async def start_run(ctx: Context, **order: Any) -> HandlerResult:
 
 
 async def wait_for_run(
-    ctx: Context, run: str, seconds: float = USUAL_WAIT_SECONDS, past: str = ""
+    ctx: Context, run: str, timeout: float = USUAL_WAIT_SECONDS, past: str = ""
 ) -> HandlerResult:
-    return reports.report(caller_of(ctx), await wait(ctx, run, seconds, past))
+    return reports.report(caller_of(ctx), await wait(ctx, run, timeout, past))
 
 
 async def show_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
@@ -138,13 +138,13 @@ async def show_run(ctx: Context, run: str, *, note: str = "") -> HandlerResult:
 
 
 async def answer_question(
-    ctx: Context, run: str, request: str, answer: Any = None, decline: bool = False
+    ctx: Context, run: str, request: str, value: Any = None, decline: bool = False
 ) -> HandlerResult:
-    if decline == (answer is not None):
-        raise ConfigError("Give either `answer`, or `decline` as true.")
+    if decline == (value is not None):
+        raise ConfigError("Give either `value`, or `decline` as true.")
     caller = caller_of(ctx)
     asker = reports.asker_of(await reports.look(caller, run), request)
-    verdict = await settle(caller, asker.id, request, answer, decline=decline)
+    verdict = await settle(caller, asker.id, request, value, decline=decline)
     return await show_run(ctx, run, note=f"Your reply: {verdict.text}")
 
 

@@ -197,7 +197,7 @@ async def test_runs_are_searched_filtered_and_paged(ana, stack, monkeypatch):
         return re.findall(r'<li id="(.+?)"', page) + (await listed(older[1]) if older else [])
 
     assert await listed("/console/runs?tenant=paging") == [run.id for run in reversed(runs)]
-    assert await listed("/console/runs?q=%25") == [runs[2].id]
+    assert await listed("/console/runs?text=%25") == [runs[2].id]
     assert "No run matches" in await ana.read("/console/runs?tenant=paging&agent=thrifty")
     for wrong in ("status=odd", "cursor=odd"):
         answer = await ana.get(f"/console/runs?{wrong}")

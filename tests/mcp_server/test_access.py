@@ -97,7 +97,7 @@ async def test_another_tenants_run_does_not_exist(connect):
             await attempt
     stranger.capabilities = {"extensions": VIEWS}
     tools = {name: {} for name in ("show_run", "wait_for_run", "cancel_run", "diagnose_run")}
-    tools["answer_question"] = {"request": key, "answer": "Red"}
+    tools["answer_question"] = {"request": key, "value": "Red"}
     tools["view_run"], tools["decide_in_view"] = {}, {"request": key, "verdict": "reject"}
     for name, arguments in tools.items():
         assert text(await stranger.call(name, run=run, **arguments)).startswith("There is no run")

@@ -118,7 +118,7 @@ async def test_no_reply_decides_what_is_a_persons_even_with_an_approvers_token(
 
     await host.reply(task, key, **content)
     await host.reply(task, key, "decline")
-    for reply in ({"answer": content}, {"decline": True}):
+    for reply in ({"value": content}, {"decline": True}):
         refused = await host.call("answer_question", run=task, request=key, **reply)
         assert refused["isError"]
         assert "is not a question" in text(refused)

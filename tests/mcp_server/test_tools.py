@@ -51,7 +51,7 @@ async def test_the_official_client_takes_a_run_from_its_start_to_its_receipt(ser
         assert [count for count, _ in heard] == list(range(1, len(heard) + 1))
         assert "When?" in heard[-1][1]
 
-        reply = run | {"request": question["id"], "answer": {"day": "2027-01-04", "boxes": 2}}
+        reply = run | {"request": question["id"], "value": {"day": "2027-01-04", "boxes": 2}}
         assert not (await client.call_tool("answer_question", reply)).is_error
         ended = (await client.call_tool("wait_for_run", run)).structured_content
         assert (ended["status"], ended["output"], ended["tenant"]) == (
@@ -104,7 +104,7 @@ async def test_a_wait_ends_with_its_time_or_token_and_the_run_goes_on(served, co
     host = connect({}, LEGACY)
     run = (await host.call("start_run", agent="desk", goal="Sleep 600"))["structuredContent"]["id"]
     for seconds in (0, 0.1):
-        assert "It goes on" in text(await host.call("wait_for_run", run=run, seconds=seconds))
+        assert "It goes on" in text(await host.call("wait_for_run", run=run, timeout=seconds))
     verify = served.gateway.verifier.verify
 
     async def about_to_expire(*args, **kwargs):
@@ -112,7 +112,7 @@ async def test_a_wait_ends_with_its_time_or_token_and_the_run_goes_on(served, co
 
     with monkeypatch.context() as patch:
         patch.setattr(served.gateway.verifier, "verify", about_to_expire)
-        assert "It goes on" in text(await host.call("wait_for_run", run=run, seconds=300))
+        assert "It goes on" in text(await host.call("wait_for_run", run=run, timeout=300))
     await host.call("cancel_run", run=run, reason="No need")
     ended = await host.call("wait_for_run", run=run)
     assert ended["structuredContent"]["status_text"] == "cancelled by ana: No need"
@@ -128,10 +128,10 @@ async def test_a_wait_ends_with_its_time_or_token_and_the_run_goes_on(served, co
         ("desk", {"goal": "Go", "agent": "thrifty"}, "'agent' was unexpected"),
         ("desk", {"goal": "Go", "idempotency_key": ""}, "An idempotency key is 1 to 200"),
         ("desk", {"goal": "Go", "tenant": "nobody"}, "There is no tenant 'nobody'"),
-        ("wait_for_run", {"run": "x", "seconds": 301}, "maximum of 300"),
+        ("wait_for_run", {"run": "x", "timeout": 301}, "maximum of 300"),
         ("show_run", {"run": "\x00\x1b[2J"}, r"There is no run '\\x00"),
         ("cancel_run", {"run": "x", "undo": True}, "'undo' was unexpected"),
-        ("answer_question", {"run": "x", "request": "q1"}, "Give either `answer`"),
+        ("answer_question", {"run": "x", "request": "q1"}, "Give either `value`"),
     ],
     ids=lambda value: str(value)[:24],
 )
