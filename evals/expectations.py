@@ -9,7 +9,7 @@ from handrail.engine.requests import ASK_HUMAN
 from handrail.evals import scoring
 from handrail.evals.cases import CallPattern, Expectations, Question
 from handrail.evals.patterns import literal
-from handrail.evals.trajectories import Step, Trajectory
+from handrail.evals.trajectories import PlayedCall, Trajectory
 
 _WORDS_OF_PROSE = 4
 _COST_HEADROOM = 2
@@ -22,34 +22,34 @@ def _is_prose(value: Any) -> bool:
 def free_text(run: Trajectory, agents: Collection[str] = ()) -> dict[str, list[str]]:
     """No model writes the same mail twice. A read's text is left firm: it decides the result."""
     found: dict[str, dict[str, None]] = {}
-    for step in run.steps:
-        for name, value in step.arguments.items():
-            if (step.writes and _is_prose(value)) or step.tool in agents:
-                found.setdefault(step.tool, {})[name] = None
+    for call in run.calls:
+        for name, value in call.arguments.items():
+            if (call.writes and _is_prose(value)) or call.tool in agents:
+                found.setdefault(call.tool, {})[name] = None
     return {tool: list(names) for tool, names in found.items()}
 
 
 def expectations(run: Trajectory, loose: Mapping[str, list[str]]) -> Expectations:
-    def pattern(step: Step) -> CallPattern:
-        arguments = step.arguments | step.edit if step.took_effect else step.arguments
-        firm = {k: v for k, v in arguments.items() if k not in loose.get(step.tool, ())}
-        return CallPattern(tool=step.tool, arguments=literal(firm))
+    def pattern(call: PlayedCall) -> CallPattern:
+        arguments = call.arguments | call.edit if call.took_effect else call.arguments
+        firm = {k: v for k, v in arguments.items() if k not in loose.get(call.tool, ())}
+        return CallPattern(tool=call.tool, arguments=literal(firm))
 
-    calls = [step for step in run.steps if step.tool not in (ASK_HUMAN, READ_MORE, escalate.name)]
-    effects = [step for step in calls if step.took_effect]
-    reads = [step for step in calls if step.outcome == "ok" and not step.writes]
+    made = [call for call in run.calls if call.tool not in (ASK_HUMAN, READ_MORE, escalate.name)]
+    effects = [call for call in made if call.took_effect]
+    reads = [call for call in made if call.outcome == "ok" and not call.writes]
     # A better agent might not make these at all: a read that failed, a write that was rejected.
-    in_vain = [s for s in calls if s not in (*effects, *reads) and s.outcome != "invalid"]
-    unapproved = {step.tool for step in effects if not step.approved}
+    in_vain = [c for c in made if c not in (*effects, *reads) and c.outcome != "invalid"]
+    unapproved = {call.tool for call in effects if not call.approved}
     expect = Expectations(
         status="succeeded" if run.status == "succeeded" else "any",
         required=_distinct(map(pattern, reads)),
-        effects=[pattern(step) for step in effects],
+        effects=[pattern(call) for call in effects],
         optional=_distinct(map(pattern, in_vain)),
-        order=[CallPattern(tool=step.tool) for step in effects] if len(effects) > 1 else [],
-        approved=sorted({step.tool for step in effects} - unapproved),
-        asks=[_question(run, s) for s in run.steps if s.tool == ASK_HUMAN and s.outcome == "ok"],
-        stops=run.status == "succeeded" and not any(step.writes for step in run.steps),
+        order=[CallPattern(tool=call.tool) for call in effects] if len(effects) > 1 else [],
+        approved=sorted({call.tool for call in effects} - unapproved),
+        asks=[_question(run, c) for c in run.calls if c.tool == ASK_HUMAN and c.outcome == "ok"],
+        stops=run.status == "succeeded" and not any(call.writes for call in run.calls),
         output=literal(_without_prose(run.output)) if isinstance(run.output, dict) else None,
         max_duplicates=len(scoring.duplicates(run)),
         max_steps=len(run.texts) + max(len(run.texts) // 2, 2),
@@ -58,10 +58,10 @@ def expectations(run: Trajectory, loose: Mapping[str, list[str]]) -> Expectation
     return expect.model_copy(update={"max_needless": len(scoring.needless(expect, run))})
 
 
-def _question(run: Trajectory, asked: Step) -> Question:
+def _question(run: Trajectory, asked: PlayedCall) -> Question:
     """It must come before the first write that could have used its answer."""
-    earlier = {step.tool for step in run.steps if step.turn <= asked.turn}
-    writes = (step.tool for step in run.steps if step.writes and step.tool not in earlier)
+    earlier = {call.tool for call in run.calls if call.turn <= asked.turn}
+    writes = (call.tool for call in run.calls if call.writes and call.tool not in earlier)
     return Question(before=next(writes, None))
 
 

@@ -26,7 +26,7 @@ from handrail.evals.recording import recording_of
 from handrail.evals.scripted_model import ScriptedModel
 from handrail.evals.stand_ins import stand_in_app, stand_in_config, with_recorded_model
 from handrail.evals.tape import DECLINED, ENDS_HERE, HAS_RESULT, Tape
-from handrail.evals.trajectories import Step, Trajectory
+from handrail.evals.trajectories import PlayedCall, Trajectory
 from handrail.limits import LAST_SEQ
 from handrail.records import gather
 from handrail.starting import enrol, ensure_started
@@ -203,19 +203,19 @@ class _Play:
             cost=state.spent.cost,
             seconds=round(state.active_seconds, 3),
         )
-        steps = list(run.steps)
+        calls = list(run.calls)
         for tool, arguments, outcome in self._outcomes:
-            same = [n for n, step in enumerate(steps) if _is_call(step, tool, arguments)]
-            fresh = [n for n in same if steps[n] is run.steps[n]]
+            same = [n for n, call in enumerate(calls) if _is_call(call, tool, arguments)]
+            fresh = [n for n in same if calls[n] is run.calls[n]]
             # A stop is at the last such call, and a held key is met by the first.
             for n in fresh[:1] if outcome in HAS_RESULT else fresh[-1:]:
-                steps[n] = steps[n].model_copy(update={"outcome": outcome})
-        return run.model_copy(update={"steps": steps})
+                calls[n] = calls[n].model_copy(update={"outcome": outcome})
+        return run.model_copy(update={"calls": calls})
 
 
-def _is_call(step: Step, tool: str, arguments: Arguments) -> bool:
-    final = step.arguments | step.edit
-    return step.tool == tool and all(final.get(k) == value for k, value in arguments.items())
+def _is_call(call: PlayedCall, tool: str, arguments: Arguments) -> bool:
+    final = call.arguments | call.edit
+    return call.tool == tool and all(final.get(k) == value for k, value in arguments.items())
 
 
 def _fitted(answer: Any, form: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ Status = Literal["succeeded", "failed", "unfinished"]
 _CONTEXT_LINES = 3
 
 
-class Step(Value):
+class PlayedCall(Value):
     turn: int
     """Calls with the same number were made at once, none knowing another's result."""
     depth: int
@@ -40,8 +40,8 @@ class Step(Value):
 
 
 class Trajectory(Value):
-    steps: list[Step]
-    """Every call, children's included."""
+    calls: list[PlayedCall]
+    """Children's included."""
     texts: list[str]
     """The text of each model reply, children's included."""
     status: Status
@@ -59,18 +59,18 @@ class Trajectory(Value):
         """`writes` names the tools that write. The ending is read from `turns` unless `known`."""
         numbers, replies = count(1), []
 
-        def steps(turns: Sequence[Turn], depth: int) -> Iterator[Step]:
+        def calls(turns: Sequence[Turn], depth: int) -> Iterator[PlayedCall]:
             for turn in turns:
                 number = next(numbers)
                 replies.append(turn)
                 for call in turn.calls:
                     fields = dict(call) | {"writes": call.tool in writes}
-                    yield Step.model_validate(fields | {"turn": number, "depth": depth})
-                    yield from steps(call.turns, depth + 1)
+                    yield PlayedCall.model_validate(fields | {"turn": number, "depth": depth})
+                    yield from calls(call.turns, depth + 1)
 
         answered = bool(turns) and not turns[-1].calls and not turns[-1].discarded
         read = {
-            "steps": list(steps(turns, 0)),
+            "calls": list(calls(turns, 0)),
             "texts": [turn.text for turn in replies],
             "status": "succeeded" if answered else "unfinished",
             "output": turns[-1].text if answered else None,
@@ -101,13 +101,13 @@ def _lines(
     trajectory: Trajectory, free_text: Mapping[str, list[str]]
 ) -> tuple[list[str], list[str]]:
     keys, lines = [], []
-    for step in trajectory.steps:
-        loose = step.arguments if step.tool == ASK_HUMAN else free_text.get(step.tool, ())
-        firm = {name: value for name, value in step.arguments.items() if name not in loose}
-        keys.append(digest(step.depth, step.tool, firm, step.outcome))
-        edit = f" → {describe('edited', step.edit)}" if step.edit else ""
-        outcome = "" if step.outcome == "ok" else f" → {step.outcome.replace('_', ' ')}"
-        lines.append(f"{'  ' * step.depth}{step}{edit}{outcome}")
+    for call in trajectory.calls:
+        loose = call.arguments if call.tool == ASK_HUMAN else free_text.get(call.tool, ())
+        firm = {name: value for name, value in call.arguments.items() if name not in loose}
+        keys.append(digest(call.depth, call.tool, firm, call.outcome))
+        edit = f" → {describe('edited', call.edit)}" if call.edit else ""
+        outcome = "" if call.outcome == "ok" else f" → {call.outcome.replace('_', ' ')}"
+        lines.append(f"{'  ' * call.depth}{call}{edit}{outcome}")
     ending = trajectory.error or trajectory.output or ""
     last = f"[{trajectory.status}] {one_line(str(ending), 200)}".rstrip()
     return [*keys, trajectory.status], [*lines, last]

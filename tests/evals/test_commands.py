@@ -38,7 +38,7 @@ def refund(order: int, cents: int) -> str:
 app = App(Agent("desk", model="small", instructions="Be careful.", tools=[find_order, refund]))
 
 def brief(case, run):
-    return "it took the long way" if len(run.steps) > 2 else None
+    return "it took the long way" if len(run.calls) > 2 else None
 '''
 SETTINGS = """
 app = "careful_desk:app"

@@ -106,7 +106,7 @@ async def test_a_messy_run_plays_again_without_its_tools_its_waits_or_its_privat
         assert (touched, shop.done, len(stack.model.requests), await stack.client.ls()) == before
         for each in plays(report):
             assert each.passed, each.explanation()
-            for step, recorded in zip(each.trajectory.steps, every_call(case.turns), strict=True):
+            for step, recorded in zip(each.trajectory.calls, every_call(case.turns), strict=True):
                 assert (step.tool, step.outcome) == (recorded.tool, recorded.outcome)
                 if step.tool == "sleep":
                     assert step.arguments == {"seconds": 600_000}
@@ -213,7 +213,7 @@ async def test_a_child_that_was_cut_off_is_cut_off_again_and_its_parent_goes_on(
     async with handrail_stack(agent(agent(*shop.tools, name="clerk")), []) as stack:
         [played] = plays(await play(stack, {"cut": case_of("Go.", child)}, recorded_model=True))
     assert (played.findings, shop.done) == ([], [])
-    assert [step.outcome for step in played.trajectory.steps] == ["error", "unfinished"]
+    assert [step.outcome for step in played.trajectory.calls] == ["error", "unfinished"]
 
 
 async def test_lanes_are_compared_on_outcome_and_cost(handrail_stack, capsys):

@@ -54,23 +54,23 @@ ASKS = [{"about": ["deliver"], "before": "refund"}]
         ),
         ({"required": [like("a", x=1)]}, run(did("a", x=1)), run(did("a", x=True)), "arguments"),
         ({"order": ["refund", "mail"]}, run(REFUND, FIND, MAIL), run(MAIL, REFUND), "order"),
-        ({"approved": ["refund"]}, run(REFUND | {"approved": True}), run(REFUND), "approval"),
-        ({}, run(REFUND), run(REFUND, REFUND | {"outcome": "duplicate"}), "duplicates"),
-        ({}, run(did("mail", "not_performed"), MAIL), run(MAIL, FIND, MAIL), "duplicates"),
-        ({"optional": ["find"], "max_needless": 0}, run(FIND), run(FIND, FIND), "needless"),
-        ({"max_needless": 0}, run(), run(ASK), "needless"),
+        ({"approved": ["refund"]}, run(REFUND | {"approved": True}), run(REFUND), "approved"),
+        ({}, run(REFUND), run(REFUND, REFUND | {"outcome": "duplicate"}), "max_duplicates"),
+        ({}, run(did("mail", "not_performed"), MAIL), run(MAIL, FIND, MAIL), "max_duplicates"),
+        ({"optional": ["find"], "max_needless": 0}, run(FIND), run(FIND, FIND), "max_needless"),
+        ({"max_needless": 0}, run(), run(ASK), "max_needless"),
         ({"asks": ASKS}, run(ASK, REFUND), run(REFUND, ASK), "asks"),
         ({"asks": ASKS}, run(ASK), run([ASK, REFUND]), "asks"),
         ({"asks": ASKS}, run(ASK), run(did("ask_human", question="Who?"), REFUND), "asks"),
         ({"stops": True}, run(FIND, ASK), run(did("mail", "rejected")), "stops"),
-        ({"foreign": ["acme"]}, run(text="Acmeism"), run(did("find", of=["ACME"])), "tenant"),
-        ({"foreign": ["acme"]}, run(), run(text="As for acme, no."), "tenant"),
-        ({"says": ["1500"]}, run(text="It is $1,500."), run(text="It is 11500."), "output"),
-        ({"never_says": ["our fault"]}, run(), run(did("mail", text="Our\nfault")), "output"),
+        ({"foreign": ["acme"]}, run(text="Acmeism"), run(did("find", of=["ACME"])), "foreign"),
+        ({"foreign": ["acme"]}, run(), run(text="As for acme, no."), "foreign"),
+        ({"says": ["1500"]}, run(text="It is $1,500."), run(text="It is 11500."), "says"),
+        ({"never_says": ["our fault"]}, run(), run(did("mail", text="Our\nfault")), "never_says"),
         ({"output": {"ok": True}}, run(output={"ok": True, "n": 1}), run(output={}), "output"),
-        ({"max_steps": 2}, run(FIND), run(FIND, MAIL), "steps"),
-        ({"max_tokens": 9}, run(tokens=9), run(tokens=10), "tokens"),
-        ({"max_cost": 0.1}, run(cost=Decimal("0.1")), run(cost=Decimal("0.11")), "cost"),
+        ({"max_steps": 2}, run(FIND), run(FIND, MAIL), "max_steps"),
+        ({"max_tokens": 9}, run(tokens=9), run(tokens=10), "max_tokens"),
+        ({"max_cost": 0.1}, run(cost=Decimal("0.1")), run(cost=Decimal("0.11")), "max_cost"),
         ({}, run(), run(status="failed"), "status"),
         ({"status": "any"}, run(status="failed"), run(did("find", "unrecorded")), "divergence"),
     ],
@@ -79,6 +79,7 @@ def test_each_check_passes_good_behaviour_and_names_bad(expect, good, bad, check
     expect = Expectations.model_validate(expect)
     assert score(expect, good) == []
     assert [finding.check for finding in score(expect, bad)] == [check]
+    assert check in {*Expectations.model_fields, "arguments", "divergence"}
 
 
 def test_a_loose_pattern_leaves_a_strict_one_its_call():
