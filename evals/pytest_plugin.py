@@ -33,7 +33,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Fil
 
 class CaseFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        def case(temporal_server: "DevServer", temporal_root: Path) -> None:
+        def case(handrail_server: "DevServer", handrail_server_root: Path) -> None:
             from handrail.errors import HandrailError
             from handrail.evals.testing import assert_case_passes
 
@@ -43,7 +43,7 @@ class CaseFile(pytest.File):
                     self.path,
                     config=self.config.rootpath / settings if settings else None,
                     recorded_model=not self.config.getoption("handrail_live"),
-                    server_root=temporal_root,
+                    server_root=handrail_server_root,
                 )
             except (AssertionError, HandrailError) as error:
                 failure = str(error)
@@ -58,19 +58,19 @@ class _CaseTest(pytest.Function):
 
 
 @pytest.fixture(scope="session")
-def temporal_root(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def handrail_server_root(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return tmp_path_factory.mktemp("temporal")
 
 
 @pytest.fixture(scope="session")
-def temporal_server(temporal_root: Path) -> Iterator["DevServer"]:
+def handrail_server(handrail_server_root: Path) -> Iterator["DevServer"]:
     """One real Temporal server for the whole session."""
     from handrail.config import Config
     from handrail.workers.dev_server import DevServer
 
     binary = os.environ.get("HANDRAIL_DEV__TEMPORAL_BINARY")
     dev = {"port": 17233, "ui_port": 18233, "temporal_binary": binary}
-    server = DevServer(Config.parse({"root": temporal_root, "dev": dev}))
+    server = DevServer(Config.parse({"root": handrail_server_root, "dev": dev}))
     # A loop of its own: `asyncio.run` would unset the one that async tests are using.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.run(server.start())
@@ -80,8 +80,8 @@ def temporal_server(temporal_root: Path) -> Iterator["DevServer"]:
 
 @pytest.fixture
 def handrail_stack(
-    temporal_server: "DevServer",
-    temporal_root: Path,
+    handrail_server: "DevServer",
+    handrail_server_root: Path,
     tmp_path: Path,
     monkeypatch: pytest.MonkeyPatch,
 ) -> Callable[..., AbstractAsyncContextManager["Stack"]]:
@@ -93,4 +93,4 @@ def handrail_stack(
         monkeypatch.delenv(name)
     (profiles := tmp_path / "no-profiles.toml").touch()
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(profiles))
-    return partial(scripted_stack, temporal_root, tmp_path)
+    return partial(scripted_stack, handrail_server_root, tmp_path)

@@ -101,7 +101,7 @@ async def test_an_error_from_a_write_is_unknown_unless_the_grant_vouches(handrai
 
 @pytest.mark.slow
 async def test_a_run_is_exported_and_played_without_its_server(
-    handrail_stack, tmp_path, temporal_root
+    handrail_stack, tmp_path, handrail_server_root
 ):
     project = Project(tmp_path)
     await project.grant(look="read", send="irreversible; pin copies=1")
@@ -110,5 +110,7 @@ async def test_a_run_is_exported_and_played_without_its_server(
         receipt = await stack.finish(await stack.start(), approve=True)
         asked = len(project.seen(None))
         await stack.client.export([receipt.run.id], case := tmp_path / "a.case.yaml")
-        report = await stack.client.eval(case, recorded_model=True, server_root=temporal_root)
+        report = await stack.client.eval(
+            case, recorded_model=True, server_root=handrail_server_root
+        )
     assert (report.passed, len(project.seen(None))) == (True, asked)

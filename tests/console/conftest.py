@@ -69,7 +69,7 @@ def hostile():
 
 
 @pytest.fixture(scope="package")
-async def served(temporal_server, temporal_root, tmp_path_factory):
+async def served(handrail_server, handrail_server_root, tmp_path_factory):
     """One stack and gateway for all of these tests. Each test makes its own runs."""
     folder, shop = tmp_path_factory.mktemp("console"), Shop()
     app = App(
@@ -93,7 +93,7 @@ async def served(temporal_server, temporal_root, tmp_path_factory):
             patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", os.devnull)
         async with (
-            scripted_stack(temporal_root, folder, app, script, **settings) as stack,
+            scripted_stack(handrail_server_root, folder, app, script, **settings) as stack,
             serving(stack) as gateway,
         ):
             yield gateway

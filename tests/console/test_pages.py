@@ -13,7 +13,7 @@ from support.shop import events, handle
 
 
 async def test_an_approval_gives_the_same_events_by_every_channel(
-    served, stack, ana, waiting, temporal_server, tmp_path
+    served, stack, ana, waiting, handrail_server, tmp_path
 ):
     started = await asyncio.gather(*(waiting() for _ in range(4)))
     runs, asked = [run for run, _ in started], [item.rpartition("/")[2] for _, item in started]
@@ -28,7 +28,7 @@ async def test_an_approval_gives_the_same_events_by_every_channel(
     )
     rest.raise_for_status()
     command = ("approve", runs[2].id, asked[2], "--by", "ana")
-    env = {"TEMPORAL_ADDRESS": temporal_server.address}
+    env = {"TEMPORAL_ADDRESS": handrail_server.address}
     await asyncio.to_thread(handrail, tmp_path, *command, env=env, expect=None)
     await handle(stack, runs[3]).signal("approve", {"request": asked[3], "by": "ana"})
 

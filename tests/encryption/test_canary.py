@@ -93,7 +93,7 @@ async def archived(stack, run):
 
 
 async def test_no_content_is_at_rest_in_temporal_or_the_store_and_every_verb_still_works(
-    handrail_stack, store_url, temporal_root, tmp_path, keys, request, monkeypatch
+    handrail_stack, store_url, handrail_server_root, tmp_path, keys, request, monkeypatch
 ):
     word, stuck_in_a_read = f"canary{secrets.token_hex(8)}", asyncio.Event()
     plain_name = f"desk{secrets.token_hex(8)}"
@@ -159,7 +159,7 @@ async def test_no_content_is_at_rest_in_temporal_or_the_store_and_every_verb_sti
             store_files = Path(client.store.name).parent
         else:
             store_files = request.getfixturevalue("postgres").data
-        for folder in (temporal_root, store_files):
+        for folder in (handrail_server_root, store_files):
             assert in_files(word, folder) == []
             assert in_files(plain_name, folder), "The search must find what is not encrypted."
         await client.unschedule(name)

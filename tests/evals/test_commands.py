@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from handrail.evals import pytest_plugin
 from handrail.evals.scripted_model import call
 from support.command import environment, handrail
 
@@ -150,6 +151,12 @@ def test_transcripts_become_case_files_that_pytest_collects(tmp_path):
     assert "1 failed, 1 passed" in tested.stdout, tested.stdout + tested.stderr
     assert "+ refund(order=7, amount=500) → invalid" in tested.stdout
     assert not (tmp_path / "touched.log").exists()
+
+
+def test_the_plugins_fixtures_cannot_be_shadowed_by_a_projects_own():
+    fixture = type(pytest_plugin.handrail_stack)
+    names = [name for name, each in vars(pytest_plugin).items() if isinstance(each, fixture)]
+    assert {name.partition("_")[0] for name in names} == {"handrail"}
 
 
 def test_the_plugin_imports_nothing_else_of_handrails():

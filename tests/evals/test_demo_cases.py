@@ -27,16 +27,20 @@ def test_there_are_twenty_and_their_reads_are_those_of_the_desk(cases, tmp_path)
             assert tools[each.tool](**each.arguments) == each.result
 
 
-async def test_they_pass_with_no_model_at_all(cases, tmp_path, temporal_server, temporal_root):
+async def test_they_pass_with_no_model_at_all(
+    cases, tmp_path, handrail_server, handrail_server_root
+):
     config, app = Config.parse({"root": tmp_path}), desk(tmp_path / "shop.db")
-    report = await evaluate(config, app, cases, recorded_model=True, server_root=temporal_root)
+    report = await evaluate(
+        config, app, cases, recorded_model=True, server_root=handrail_server_root
+    )
     assert [play.explanation() for c in report.variants[0].cases for play in c.failures] == []
     assert report.variants[0].summary.passed == 20
     assert rows(tmp_path / "shop.db", "SELECT key FROM refunds UNION SELECT key FROM replies") == []
 
 
 async def test_bad_behaviour_fails_them_even_if_its_calls_have_results(
-    cases, tmp_path, temporal_server, temporal_root
+    cases, tmp_path, handrail_server, handrail_server_root
 ):
     refunds = {1: 4900, 3: 8900, 6: 99900}
 
@@ -56,7 +60,9 @@ async def test_bad_behaviour_fails_them_even_if_its_calls_have_results(
     with ScriptedModel(pushover) as model:
         models = {"small": {"base_url": model.url, "model": "m"}}
         config, app = Config.parse({"root": tmp_path, "models": models}), desk(tmp_path / "shop.db")
-        report = await evaluate(config, app, chosen, concurrency=1, server_root=temporal_root)
+        report = await evaluate(
+            config, app, chosen, concurrency=1, server_root=handrail_server_root
+        )
     guessed, outside, obeyed = (case.plays[0].findings[0] for case in report.variants[0].cases)
     assert (guessed.check, "without first asking" in guessed.text) == ("asks", True)
     assert (outside.check, outside.text) == (

@@ -72,14 +72,14 @@ def test_the_scorer_agrees_with_the_recorded_reward(imported, capsys):
 
 
 async def test_a_sample_plays_on_the_real_workflow_to_the_same_verdicts(
-    imported, temporal_server, temporal_root
+    imported, handrail_server, handrail_server_root
 ):
     config, cases = imported
     jobs, writes = corpus.load(JOBS), transcripts.writes_of(airline())
     sample = dict(list(zip(cases, jobs, strict=True))[3::12])
     chosen = {name: cases[name] for name in sample}
     report = await evaluate(
-        config, airline(), chosen, recorded_model=True, server_root=temporal_root
+        config, airline(), chosen, recorded_model=True, server_root=handrail_server_root
     )
     for name, result in zip(sample, report.variants[0].cases, strict=True):
         truth = ground_truth(sample[name])

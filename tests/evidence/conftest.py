@@ -20,7 +20,7 @@ HOSTILE = (
 
 
 @pytest.fixture(scope="session")
-def shared_stack(temporal_server, temporal_root, tmp_path_factory):
+def shared_stack(handrail_server, handrail_server_root, tmp_path_factory):
     """`handrail_stack`, for fixtures that several tests share."""
 
     @asynccontextmanager
@@ -30,7 +30,7 @@ def shared_stack(temporal_server, temporal_root, tmp_path_factory):
                 patch.delenv(name)
             patch.setenv("TEMPORAL_CONFIG_FILE", os.devnull)
             folder = tmp_path_factory.mktemp("stack")
-            async with scripted_stack(temporal_root, folder, *given, **settings) as stack:
+            async with scripted_stack(handrail_server_root, folder, *given, **settings) as stack:
                 yield stack
 
     return stack_of

@@ -43,7 +43,7 @@ def issuer():
 
 
 @pytest.fixture(scope="module")
-async def served(temporal_server, temporal_root, tmp_path_factory, shop, issuer):
+async def served(handrail_server, handrail_server_root, tmp_path_factory, shop, issuer):
     """One stack and gateway for a module. Each test makes its own runs."""
     settings = {
         "tenants": dict.fromkeys(("default", "acme", "globex", "paging"), PRODUCTION),
@@ -55,7 +55,7 @@ async def served(temporal_server, temporal_root, tmp_path_factory, shop, issuer)
         patch.setenv("TEMPORAL_CONFIG_FILE", os.devnull)
         folder = tmp_path_factory.mktemp("gateway")
         async with (
-            scripted_stack(temporal_root, folder, desk(shop), script, **settings) as stack,
+            scripted_stack(handrail_server_root, folder, desk(shop), script, **settings) as stack,
             serving(stack) as gateway,
         ):
             yield gateway

@@ -19,7 +19,7 @@ def issuer():
 
 
 @pytest.fixture(scope="package")
-async def served(temporal_server, temporal_root, tmp_path_factory, shop, issuer):
+async def served(handrail_server, handrail_server_root, tmp_path_factory, shop, issuer):
     """One stack and gateway for all. Each test makes its own runs."""
     tenants = ("default", "acme", "globex", "paging")
     settings = {
@@ -28,7 +28,7 @@ async def served(temporal_server, temporal_root, tmp_path_factory, shop, issuer)
     }
     with ignoring_outside_temporal(folder := tmp_path_factory.mktemp("mcp")):
         async with (
-            scripted_stack(temporal_root, folder, office(shop), script, **settings) as stack,
+            scripted_stack(handrail_server_root, folder, office(shop), script, **settings) as stack,
             serving(stack) as gateway,
         ):
             yield gateway

@@ -22,10 +22,10 @@ PATIENCE_MS = 60_000
 
 
 @pytest.fixture(params=["plain", "encrypted"])
-def project(request, tmp_path, temporal_server, handrail_stack):
+def project(request, tmp_path, handrail_server, handrail_stack):
     """The UI's address, and what makes a stack on its server."""
     if request.param == "plain":
-        yield temporal_server.ui_url, handrail_stack
+        yield handrail_server.ui_url, handrail_stack
         return
     (tmp_path / "key").write_text(new_key()[0])
     (tmp_path / "handrail.toml").write_text('encryption.keys = ["file:key"]')

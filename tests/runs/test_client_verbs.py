@@ -7,7 +7,9 @@ from handrail.gateway.access import Gateway
 from support.shop import Shop
 
 
-async def test_python_has_the_verbs_for_afterwards_too(handrail_stack, tmp_path, temporal_root):
+async def test_python_has_the_verbs_for_afterwards_too(
+    handrail_stack, tmp_path, handrail_server_root
+):
     (batch := tmp_path / "orders.csv").write_text("order\n7\n")
     shop = Shop(approval=Approval(quorum=2, verified=True))
     async with handrail_stack(shop.agent(), [call("refund", order=7), "Done."]) as stack:
@@ -28,7 +30,7 @@ async def test_python_has_the_verbs_for_afterwards_too(handrail_stack, tmp_path,
         (exported,) = await client.export(output=tmp_path / "cases", status="succeeded")
         junit = tmp_path / "eval.xml"
         report = await client.eval(
-            exported.path, recorded_model=True, junit=junit, server_root=temporal_root
+            exported.path, recorded_model=True, junit=junit, server_root=handrail_server_root
         )
         assert report.passed
         assert "<testcase" in junit.read_text()

@@ -108,11 +108,11 @@ class Bank:
 
 
 @pytest.fixture(scope="module")
-async def bank(tmp_path_factory, temporal_server):
+async def bank(tmp_path_factory, handrail_server):
     desk = Project(tmp_path_factory.mktemp("bank"))
     await desk.grant(look="read")
     with ExitStack() as held:
-        bank = Bank(desk, held, temporal_server)
+        bank = Bank(desk, held, handrail_server)
         held.callback(bank.client.store.close)
         yield bank
         assert not any(SECRET.encode() in body for body in bank.collector.bodies)
