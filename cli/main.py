@@ -24,6 +24,7 @@ from handrail.cli import (
     store,
 )
 from handrail.cli.plumbing import Exit, print_json
+from handrail.garbage import collect_less_often
 
 _PANELS = {
     "Set up": (set_up, gateway, connectors, store, doctor),
@@ -83,8 +84,7 @@ def _options(
 
 
 def main() -> None:
-    # A third of a command's time went to searching freshly imported modules for garbage.
-    gc.set_threshold(50_000, 20)
+    collect_less_often()
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every letter.

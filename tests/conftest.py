@@ -1,14 +1,14 @@
-import gc
-
 import pytest
 from hypothesis import settings
+
+from handrail.garbage import collect_less_often
 
 pytest_plugins = ["support.no_skips", "support.postgres"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-gc.set_threshold(50_000, 20)  # As the `handrail` command does.
+collect_less_often()  # As the `handrail` command does.
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,6 @@
 """A contender's process: its worker and its client. It obeys one line of JSON at a time."""
 
 import asyncio
-import gc
 import json
 import os
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 from benchmarks.side_by_side.contenders import CONTENDERS, Runtime
 from benchmarks.side_by_side.workload import Script
+from handrail.garbage import collect_less_often
 
 
 class Commands:
@@ -63,5 +63,5 @@ async def main(name: str) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000, 20)  # `handrail worker` does this, so every contender gets it.
+    collect_less_often()  # `handrail worker` does this, so every contender gets it.
     asyncio.run(main(sys.argv[1]))

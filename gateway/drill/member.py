@@ -1,7 +1,6 @@
 """A worker or a gateway of the drill, as a process of its own. Its orders come on stdin."""
 
 import asyncio
-import gc
 import os
 import pickle
 import shutil
@@ -16,6 +15,7 @@ from typing import Literal
 from handrail.client import Client
 from handrail.config import Config
 from handrail.discovery import find_stack, read_record
+from handrail.garbage import collect_less_often
 from handrail.gateway.drill.counters import Counters
 from handrail.gateway.drill.stand_ins import stand_in_app
 
@@ -35,7 +35,7 @@ class Orders:
 
 
 def main() -> None:
-    gc.set_threshold(50_000, 20)
+    collect_less_often()
     orders: Orders = pickle.load(sys.stdin.buffer)
     sys.path[:] = orders.import_path
     threading.Thread(target=_end_with_the_drill, args=[orders.config], daemon=True).start()
