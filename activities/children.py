@@ -13,7 +13,7 @@ from handrail.engine import budgets
 from handrail.engine import events as ev
 from handrail.engine.protocol import Launch
 from handrail.engine.state import PendingCall
-from handrail.engine.terms import Limits, Pool, Spend
+from handrail.engine.terms import Limits, Pool
 from handrail.errors import ConfigError, NotFound, Refused
 from handrail.pinning import new_run_id, pin
 from handrail.starting import enrol
@@ -107,9 +107,7 @@ async def collect(session: Session) -> None:
                     )
         return session.wait_until(time.time() + _LOOK_AGAIN_SECONDS)
     for call, child in found:
-        spend = Spend(
-            steps=child.steps, tokens=child.tokens, cost=child.cost, seconds=child.seconds
-        )
+        spend = child.spend
         if child.status == "succeeded":
             session.finish(call, "ok", as_text(child.output), child_spend=spend)
         else:

@@ -18,7 +18,7 @@ from handrail.activities.stepping import proceed
 from handrail.engine import events as ev
 from handrail.engine import protocol
 from handrail.engine.chain import BrokenChain
-from handrail.engine.protocol import Handoff, Interruption, Launch, Order, Progress, Rest
+from handrail.engine.protocol import Handoff, Interruption, Launch, Next, Order, Progress, Rest
 from handrail.errors import ConfigError, HandrailError, NotFound
 from handrail.evidence.signing import decision_keys
 from handrail.pinning import pin
@@ -100,7 +100,7 @@ class Activities:
             await session.stage()
             child = await children.launch_for(session)
             await milestones.report(session, handoff)
-        if after.do in ("advance", "write") or (after.seconds or 3600) < 60:
+        if _goes_on_soon(after):
             self._memories.keep(session.memory)
         return Progress(
             head=session.memory.head, entries=tuple(session.added), next=after, child=child
@@ -123,6 +123,11 @@ class Activities:
             )
         if failure:
             raise failure from None
+
+
+def _goes_on_soon(after: Next) -> bool:
+    short_wait = after.seconds is not None and after.seconds < 60
+    return after.do in ("advance", "write") or short_wait
 
 
 def _run_id() -> str:

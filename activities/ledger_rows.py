@@ -11,7 +11,7 @@ from handrail.engine.keys import key_of, receiver_key
 from handrail.engine.state import PendingCall, State
 from handrail.errors import Refused
 from handrail.store import ledger
-from handrail.store.ledger import UNSETTLED, Effect
+from handrail.store.ledger import UNSETTLED, LedgerRow
 from handrail.text import clip
 
 _LOOK_AGAIN_SECONDS = 1.0
@@ -21,17 +21,17 @@ def owner_of(state: State, call: PendingCall) -> str:
     return f"{state.id}/{state.branch}/{call.id}"
 
 
-async def row_of(session: Session, call: PendingCall) -> Effect | None:
+async def row_of(session: Session, call: PendingCall) -> LedgerRow | None:
     return await session.services.store.read(ledger.get, key_of(session.state, call))
 
 
-async def holder(session: Session, call: PendingCall) -> Effect | None:
+async def holder(session: Session, call: PendingCall) -> LedgerRow | None:
     """The row that keeps this call from being entered, if there is one."""
     row = await row_of(session, call)
     return None if not row or row.is_free(owner_of(session.state, call), time.time()) else row
 
 
-async def defer_to(session: Session, call: PendingCall, row: Effect) -> None:
+async def defer_to(session: Session, call: PendingCall, row: LedgerRow) -> None:
     """Give the call the result, the doubt or the wait that follows from `row`."""
     state, now = session.state, time.time()
     this_run = row.run_id == state.id
@@ -73,7 +73,7 @@ def conclude(
     session.finish(call, outcome, text, key=key_of(session.state, call), adopted=adopted)
 
 
-async def _doubt(session: Session, call: PendingCall, seen: Effect) -> None:
+async def _doubt(session: Session, call: PendingCall, seen: LedgerRow) -> None:
     row = await session.transact(lambda db: ledger.give_up_on(db, seen.key, seen.attempt))
     assert row
     if row.state not in UNSETTLED:

@@ -18,7 +18,7 @@ from handrail.engine.requests import describe
 from handrail.engine.state import PendingCall
 from handrail.errors import NotPerformed, Refused, Unavailable
 from handrail.store import blobs, ledger
-from handrail.store.ledger import UNSETTLED, Effect, EffectState
+from handrail.store.ledger import UNSETTLED, EffectState, LedgerRow
 from handrail.text import from_json
 
 _REPORT_TRIES = 60  # A result that is known should outlast a restart of the database.
@@ -77,7 +77,7 @@ async def go_on(session: Session, call: PendingCall) -> None:
 async def _perform(
     session: Session,
     call: PendingCall,
-    entered: Effect,
+    entered: LedgerRow,
     function: Callable[..., Any],
     arguments: list[Any],
     until: float,
@@ -112,9 +112,9 @@ async def _target(
     return undo, [call.arguments, result]
 
 
-def _row(session: Session, call: PendingCall, seconds: float) -> Effect:
+def _row(session: Session, call: PendingCall, seconds: float) -> LedgerRow:
     now = time.time()
-    return Effect(
+    return LedgerRow(
         key=key_of(session.state, call),
         run_id=session.state.id,
         call=call.id,
@@ -136,7 +136,7 @@ async def _to_the_end(task: asyncio.Task[None]) -> None:
 
 
 class _Attempt:
-    def __init__(self, session: Session, call: PendingCall, row: Effect) -> None:
+    def __init__(self, session: Session, call: PendingCall, row: LedgerRow) -> None:
         self._session, self._call = session, call
         self._services = session.services
         self._ctx = context_for(session, call, receiver_key(row.key, row.generation))

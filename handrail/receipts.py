@@ -105,7 +105,7 @@ class Receipt(Value):
     """By request. Whoever edited an approval counts for the request that took its place."""
     interventions: list[Intervention]
     children: list[Child]
-    effects: list[ledger.Effect]
+    effects: list[ledger.LedgerRow]
     """The ledger's rows. They also show what was learnt after the run closed."""
     spend_by_model: dict[str, Spend]
     lost_workers: int
@@ -203,7 +203,7 @@ def _children(record: "Record") -> list[Child]:
             id=run.id,
             agent=run.agent,
             status=run.status,
-            spend=Spend(steps=run.steps, tokens=run.tokens, cost=run.cost, seconds=run.seconds),
+            spend=run.spend,
         )
         for run in record.children
     ]

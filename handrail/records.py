@@ -20,7 +20,7 @@ class Record:
     histories: dict[str, WorkflowHistory]
     """By Temporal's id for each execution, oldest first."""
     blobs: dict[str, str]
-    effects: list[ledger.Effect]
+    effects: list[ledger.LedgerRow]
     gaps: list[str]
     row: Run
     """The run as the store lists it: all that says how it ended, once its events are erased."""

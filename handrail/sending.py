@@ -127,7 +127,7 @@ async def resolve_closed(store: Store, run: Run, payload: dict[str, Any]) -> Ver
         happened, by = bool(command.happened), who(command.actor)
         said = f"According to {by}, it {'happened' if happened else 'did not happen'}."
         result = ev.Content(text=command.result or said)
-        now: ledger.Effect | None = row
+        now: ledger.LedgerRow | None = row
         if row.state in ledger.UNSETTLED:
             now = await store.write(
                 ledger.resolve, row.key, row.attempt, happened=happened, by=by, result=result

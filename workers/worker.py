@@ -26,8 +26,8 @@ from handrail.telemetry.exporting import exporting
 from handrail.vault import Vault
 from handrail.workers.reconciler import Reconciler, wake_unserved
 from handrail.workers.webhooks import deliver_due
-from handrail.workflows.replay import sandbox
 from handrail.workflows.run import RunWorkflow
+from handrail.workflows.sandbox import sandbox
 
 _RECONCILE_SECONDS = 2
 _WEBHOOK_SECONDS = 0.5

@@ -70,7 +70,7 @@ def parse(verb: str, payloads: Sequence[Any]) -> Command:
     if verb not in FIELDS:
         raise Refused(f"There is no signal {one_line(verb, 40)!r}. {choices(verb, FIELDS)}")
     fields = FIELDS[verb]
-    example = f'{{"{fields[0]}": "…", "by": "your name"}}'
+    example = f'{{"{fields[0]}": "…", "by": "{PLACEHOLDER}"}}'
     payload = payloads[0] if payloads else None
     if isinstance(payload, str):
         payload = {fields[0]: payload}

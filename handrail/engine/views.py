@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from handrail.engine import events as ev
 from handrail.engine.state import Proposal, State
-from handrail.engine.terms import Autonomy, Limits, Value
+from handrail.engine.terms import Autonomy, Limits, Spend, Value
 from handrail.text import one_line
 
 Status = Literal["queued", "running", "waiting_human", "succeeded", "failed", "cancelled"]
@@ -79,6 +79,10 @@ class Run(Value):
     @property
     def ended(self) -> bool:
         return self.status not in OPEN
+
+    @property
+    def spend(self) -> Spend:
+        return Spend(steps=self.steps, tokens=self.tokens, cost=self.cost, seconds=self.seconds)
 
 
 def moment(seconds: float) -> datetime:

@@ -27,7 +27,7 @@ from handrail.errors import ConfigError, HandrailError, Refused
 from handrail.evidence.files import write_file
 from handrail.evidence.signing import public_key_of
 from handrail.records import Record
-from handrail.store.ledger import Effect
+from handrail.store.ledger import LedgerRow
 from handrail.text import from_json
 
 VERSION = 1
@@ -69,7 +69,7 @@ class BlobPart(Value):
 
 class EffectPart(Value):
     part: Literal["effect"] = "effect"
-    row: Effect
+    row: LedgerRow
 
 
 class HistoryPart(Value):
@@ -138,7 +138,7 @@ def sealed(manifest: Manifest, parts: Sequence[Part], key: Ed25519PrivateKey) ->
 
 
 def blobs_named(
-    links: Iterable[Link], effects: Iterable[Effect], blobs: dict[str, str]
+    links: Iterable[Link], effects: Iterable[LedgerRow], blobs: dict[str, str]
 ) -> list[str]:
     """The blobs that a record refers to, sorted."""
 

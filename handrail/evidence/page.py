@@ -146,7 +146,7 @@ def _decisions(receipt: Receipt) -> Section:
 
 def _spend(receipt: Receipt) -> Section:
     run = receipt.run
-    total = Spend(steps=run.steps, tokens=run.tokens, cost=run.cost, seconds=run.seconds)
+    total = run.spend
     name = "whole run" + " (partly estimated)" * run.estimated
     rows = [
         _row(model, *_amounts(spend, run.currency))

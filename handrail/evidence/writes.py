@@ -8,7 +8,7 @@ from handrail.engine.events import Outcome
 from handrail.engine.keys import receiver_key
 from handrail.engine.state import State
 from handrail.engine.terms import Value
-from handrail.store.ledger import WORKER_LOST, Effect, EffectState
+from handrail.store.ledger import WORKER_LOST, EffectState, LedgerRow
 
 Standing = Literal["done", "not_done", "unknown"]
 
@@ -40,7 +40,7 @@ class Write(Value):
     """A late result went against what someone had said, so check it at the receiver."""
 
     @classmethod
-    def of_row(cls, row: Effect, *notes: str) -> "Write":
+    def of_row(cls, row: LedgerRow, *notes: str) -> "Write":
         return cls(
             standing=_STANDING[row.state],
             call=row.call,
@@ -53,7 +53,7 @@ class Write(Value):
         )
 
 
-def writes_of(state: State, log: CallLog, rows: Sequence[Effect]) -> list[Write]:
+def writes_of(state: State, log: CallLog, rows: Sequence[LedgerRow]) -> list[Write]:
     """In the model's order, then those that only the ledger knows of."""
     tools = state.start.agent.tools
     calls = [c for c in log.calls.values() if c.tool in tools and tools[c.tool].writes]
@@ -71,7 +71,7 @@ def writes_of(state: State, log: CallLog, rows: Sequence[Effect]) -> list[Write]
     return [*reversed(writes), *(Write.of_row(row, _OFF_THE_RECORD) for row in unclaimed.values())]
 
 
-def _row_of(call: LoggedCall, rows: dict[str, Effect]) -> Effect | None:
+def _row_of(call: LoggedCall, rows: dict[str, LedgerRow]) -> LedgerRow | None:
     if call.finished and call.finished.key:
         return rows.get(call.finished.key) if call.outcome in _ENTERED else None
     same = (call.id, _name(call), call.arguments)
@@ -104,7 +104,7 @@ def _name(call: LoggedCall) -> str:
     return f"undo {call.tool}" if call.undoes else call.tool
 
 
-def _learnt(row: Effect) -> Iterator[str]:
+def _learnt(row: LedgerRow) -> Iterator[str]:
     if row.state == "undone":
         yield "Undone afterwards."
     elif row.state == "in_flight":

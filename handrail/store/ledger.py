@@ -39,7 +39,7 @@ class LateResult(Value):
     """Someone had already said otherwise, so the write may have happened twice or never."""
 
 
-class Effect(Value):
+class LedgerRow(Value):
     key: str
     run_id: str
     call: str
@@ -85,20 +85,20 @@ class Effect(Value):
         return self.state in ("not_performed", "undone") and self.owner != owner
 
 
-def get(db: sa.Connection, key: str) -> Effect | None:
+def get(db: sa.Connection, key: str) -> LedgerRow | None:
     hold(db, f"effect {key}")
     return next(iter(_select(db, _CURRENT, of_key=key)), None)
 
 
-def of_run(db: sa.Connection, run_id: str) -> list[Effect]:
+def of_run(db: sa.Connection, run_id: str) -> list[LedgerRow]:
     return _select(db, _OF_RUN, run=run_id)
 
 
-def unsettled(db: sa.Connection) -> list[Effect]:
+def unsettled(db: sa.Connection) -> list[LedgerRow]:
     return _select(db, _UNSETTLED)
 
 
-def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect | None:
+def enter(db: sa.Connection, wanted: LedgerRow, *, repeating: int | None) -> LedgerRow | None:
     """Compare and set. `repeating` is an unsettled attempt that it is safe to run again."""
     row = get(db, wanted.key)
     if row is None:
@@ -116,13 +116,13 @@ def enter(db: sa.Connection, wanted: Effect, *, repeating: int | None) -> Effect
     return _save(db, wanted, attempt=row.attempt + 1, generation=generation, **kept)
 
 
-def extend(db: sa.Connection, seen: Effect, deadline: float) -> Effect | None:
+def extend(db: sa.Connection, seen: LedgerRow, deadline: float) -> LedgerRow | None:
     """Compare and set: give a suspended attempt the time to go on."""
     return _save(db, seen, deadline=deadline) if get(db, seen.key) == seen else None
 
 
 def report(
-    db: sa.Connection, entered: Effect, state: EffectState, result: Content, now: float
+    db: sa.Connection, entered: LedgerRow, state: EffectState, result: Content, now: float
 ) -> bool:
     """Record what an attempt came to. True if that is late, so that its run must be told."""
     row = get(db, entered.key)
@@ -152,7 +152,7 @@ def report(
     return True
 
 
-def give_up_on(db: sa.Connection, key: str, attempt: int) -> Effect | None:
+def give_up_on(db: sa.Connection, key: str, attempt: int) -> LedgerRow | None:
     """Stop expecting an attempt to report back. Returns the row as it now stands."""
     row = get(db, key)
     if row and row.attempt == attempt and row.state == "in_flight":
@@ -162,7 +162,7 @@ def give_up_on(db: sa.Connection, key: str, attempt: int) -> Effect | None:
 
 def resolve(
     db: sa.Connection, key: str, attempt: int, *, happened: bool, by: str, result: Content
-) -> Effect | None:
+) -> LedgerRow | None:
     """Take someone's word on an unsettled attempt. Returns the row as it now stands."""
     row = get(db, key)
     if not row or row.attempt != attempt or row.state not in UNSETTLED:
@@ -177,20 +177,20 @@ def mark_undone(db: sa.Connection, key: str) -> None:
     db.execute(_UPDATE, {"of_key": key, "state": "undone"})
 
 
-def _select(db: sa.Connection, query: sa.Executable, **values: str) -> list[Effect]:
+def _select(db: sa.Connection, query: sa.Executable, **values: str) -> list[LedgerRow]:
     rows = db.execute(query, values)
     return [
-        Effect.model_validate(dict(row) | {name: json.loads(row[name]) for name in _JSON})
+        LedgerRow.model_validate(dict(row) | {name: json.loads(row[name]) for name in _JSON})
         for row in rows.mappings()
     ]
 
 
-def _columns(effect: Effect) -> dict[str, Any]:
+def _columns(effect: LedgerRow) -> dict[str, Any]:
     values = effect.model_dump(mode="json")
     return values | {name: to_json(values[name]) for name in _JSON}
 
 
-def _save(db: sa.Connection, effect: Effect, **changes: Any) -> Effect:
+def _save(db: sa.Connection, effect: LedgerRow, **changes: Any) -> LedgerRow:
     effect = effect.model_copy(update=changes)
     db.execute(_UPDATE, _columns(effect) | {"of_key": effect.key})
     return effect

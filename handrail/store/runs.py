@@ -112,7 +112,7 @@ def _views(db: sa.Connection, query: sa.Executable, **values: str) -> list[Run]:
     return [with_unknown_outcomes(run, unknown) for run in found]
 
 
-def with_unknown_outcomes(run: Run, rows: Sequence[ledger.Effect]) -> Run:
+def with_unknown_outcomes(run: Run, rows: Sequence[ledger.LedgerRow]) -> Run:
     """A closed run's requests are its unsettled ledger rows."""
     still_open = tuple(
         open_request(requests.unknown_outcome(row.tool, row.arguments, row.doubt()), row.entered_at)
@@ -273,7 +273,7 @@ def first_in_queue(db: sa.Connection, tenant: str) -> str | None:
     return first
 
 
-def family_effects(db: sa.Connection, run_id: str) -> list[ledger.Effect]:
+def family_effects(db: sa.Connection, run_id: str) -> list[ledger.LedgerRow]:
     """The ledger rows of a run and of all its descendants, oldest first."""
     children = db.scalars(sa.select(runs.c.id).where(runs.c.parent == run_id)).all()
     theirs = (row for child in children for row in family_effects(db, child))
