@@ -203,6 +203,7 @@ app = App(Agent("desk", model="small", tools=[credit, refund]))
 """
 
 
+@pytest.mark.slow
 def test_the_command_prints_grants_and_fails_only_for_a_real_problem(tmp_path, model):
     (tmp_path / "desk.py").write_text(APP)
     (tmp_path / "handrail.toml").write_text(

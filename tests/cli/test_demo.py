@@ -58,6 +58,7 @@ async def test_the_demos_model_reacts_to_what_it_is_told(
     assert len(rows(database, "SELECT * FROM replies")) == replies
 
 
+@pytest.mark.slow
 def test_a_new_project_passes_its_own_test(tmp_path):
     handrail(tmp_path, "init", "new")
 

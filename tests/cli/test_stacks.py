@@ -17,6 +17,7 @@ def stack(project):
     return find_stack(Config.load(project.folder))
 
 
+@pytest.mark.slow
 def test_run_approve_and_receipt_need_no_dev(project):
     run = project.run(PAY, expect=3)
     assert (run["status"], run["requests"][0]["kind"]) == ("waiting_human", "approval")

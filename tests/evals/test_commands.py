@@ -61,6 +61,7 @@ def obedient(request):
     ][request.step]
 
 
+@pytest.mark.slow
 async def test_a_prompt_that_skips_a_question_or_changes_an_amount_fails_with_a_diff(
     handrail_stack, tmp_path
 ):
@@ -120,6 +121,7 @@ async def test_a_prompt_that_skips_a_question_or_changes_an_amount_fails_with_a_
     assert not (tmp_path / ".handrail").exists()
 
 
+@pytest.mark.slow
 def test_transcripts_become_case_files_that_pytest_collects(tmp_path):
     (tmp_path / "careful_desk.py").write_text(APP)
     (tmp_path / "handrail.toml").write_text('app = "careful_desk:app"')

@@ -27,6 +27,7 @@ def test_there_are_twenty_and_their_reads_are_those_of_the_desk(cases, tmp_path)
             assert tools[each.tool](**each.arguments) == each.result
 
 
+@pytest.mark.slow
 async def test_they_pass_with_no_model_at_all(
     cases, tmp_path, handrail_server, handrail_server_root
 ):

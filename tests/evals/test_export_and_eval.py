@@ -29,6 +29,7 @@ def plays(report):
     return [each for case in report.variants[0].cases for each in case.plays]
 
 
+@pytest.mark.slow
 async def test_a_messy_run_plays_again_without_its_tools_its_waits_or_its_private_data(
     handrail_stack, tmp_path, monkeypatch
 ):

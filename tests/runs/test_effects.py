@@ -239,6 +239,7 @@ async def test_a_late_result_that_contradicts_a_person_is_flagged(handrail_stack
         ]
 
 
+@pytest.mark.slow
 async def test_a_healthy_tool_may_outlast_the_heartbeat_time_out_many_times(handrail_stack):
     runs = []
 
