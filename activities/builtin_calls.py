@@ -80,7 +80,7 @@ async def _poll(session: Session, call: PendingCall) -> None:
     assert pace
     assert pace.every
     try:
-        tool = todays_tool(session, call)
+        tool = todays_tool(session, call.tool)
     except Refused as error:
         return session.finish(call, "refused", str(error))
     just_begun = call.wait is None

@@ -60,7 +60,7 @@ async def ask_approval(session: Session, calls: list[PendingCall]) -> None:
     state, arguments = session.state, []
     for call in calls:
         try:
-            tool = todays_tool(session, call)
+            tool = todays_tool(session, call.tool)
             edited = call.shown is not None and call.arguments != call.shown.arguments
             arguments.append(tool.validate(call.arguments) if edited else call.arguments)
         except Refused as error:
@@ -118,7 +118,7 @@ async def _preview(session: Session, call: PendingCall, arguments: dict[str, Any
     if made := call.previewed:
         return _Preview(made.text, made.declined, made.digest)
     try:
-        tool: Tool = todays_tool(session, call)
+        tool: Tool = todays_tool(session, call.tool)
     except Refused as error:
         return _Preview.of(str(error))
     if tool.preview is None:

@@ -38,7 +38,7 @@ async def spawn(session: Session, call: PendingCall) -> None:
 
 def _pin_child(session: Session, call: PendingCall) -> ev.Started:
     state, parent = session.state, session.state.start
-    todays_tool(session, call)
+    todays_tool(session, call.tool)
     if parent.depth >= limits.CHILD_DEPTH:
         raise Refused(f"Children nest at most {limits.CHILD_DEPTH} deep.")
     left = budgets.remaining(state, time.time())

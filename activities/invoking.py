@@ -81,12 +81,8 @@ def _safely(show: Callable[[Any], str], value: Any) -> str:
         return f"<{type(value).__name__}>"
 
 
-def todays_tool(session: Session, call: PendingCall) -> Tool:
+def todays_tool(session: Session, name: str) -> Tool:
     """Raises `Refused` if the run's pinned terms no longer cover the tool."""
-    return tool_named(session, call.tool)
-
-
-def tool_named(session: Session, name: str) -> Tool:
     if name not in session.tools:
         services = session.services
         session.tools[name] = current_tool(services.config, services.app, session.state.start, name)

@@ -79,7 +79,7 @@ async def _doubt(session: Session, call: PendingCall, seen: LedgerRow) -> None:
     if row.state not in UNSETTLED:
         return await defer_to(session, call, row)
     try:
-        tool = todays_tool(session, call)
+        tool = todays_tool(session, call.tool)
         repeatable = tool.idempotent and session.state.terms(call).idempotent and not row.stopped
         reconcilable = tool.reconcile is not None
     except Refused:
@@ -101,7 +101,7 @@ async def take_late_result(session: Session) -> None:
 async def reconcile(session: Session, call: PendingCall) -> None:
     assert call.doubt
     try:
-        tool = todays_tool(session, call)
+        tool = todays_tool(session, call.tool)
     except Refused as error:
         return session.record(ev.Reconciled(call=call.id, happened=None, detail=str(error)))
     # An answer counts as of when it was asked for: the write may land while it is on its way.

@@ -34,7 +34,7 @@ async def go_on(session: Session, call: PendingCall) -> None:
 
 async def _one(session: Session, call: PendingCall) -> Returned | Refused:
     try:
-        tool = todays_tool(session, call)
+        tool = todays_tool(session, call.tool)
     except Refused as error:
         return error
     return await invoke(tool, tool.handler, context_for(session, call), call.arguments)

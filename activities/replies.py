@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from handrail import limits
-from handrail.activities.invoking import tool_named
+from handrail.activities.invoking import todays_tool
 from handrail.activities.models.oddities import looks_like_tool_call
 from handrail.activities.models.wire import Reply, WireCall
 from handrail.activities.session import Session
@@ -87,7 +87,7 @@ def _checked(session: Session, name: str, arguments: dict[str, Any]) -> dict[str
     if name not in start.agent.tools:
         shown = one_line(name, 64)
         raise Refused(f"There is no tool {shown!r}. {choices(shown, start.agent.tools)}")
-    tool = tool_named(session, name)
+    tool = todays_tool(session, name)
     arguments = tool.validate(arguments)
     if tool.kind == "question":
         form_of(arguments)

@@ -32,7 +32,7 @@ def hook_of(session: Session, call: PendingCall) -> tuple[Callable[..., Any], li
 def _tool(session: Session, call: PendingCall) -> Tool:
     """Work that is under way must still be followed, and stopped, when its tool's terms change."""
     try:
-        return todays_tool(session, call)
+        return todays_tool(session, call.tool)
     except Refused:
         agent = session.services.app.agents.get(session.state.start.agent.name)
         tool = agent.toolbox.get(call.tool) if agent else None

@@ -33,7 +33,7 @@ async def write(session: Session, call: PendingCall) -> None:
     if row and not (row.state in UNSETTLED and row.attempt == repeating):
         return await ledger_rows.defer_to(session, call, row)
     try:
-        tool = todays_tool(session, call)
+        tool = todays_tool(session, call.tool)
         function, arguments = await _target(session, call, tool.handler, tool.undo)
     except Refused as error:
         if row:
