@@ -1,7 +1,6 @@
 """Plays a case on the real workflow, standing in for its tools and its people."""
 
 import asyncio
-import copy
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -173,8 +172,8 @@ class _Play:
         calls = {change.call: call for change, call in found if call}
         if declined := [call for call in calls.values() if call.outcome in DECLINED]:
             return await self._decline(run_id, request, declined)
-        approver = copy.copy(self._client)
-        approver.actor = ev.Actor(name=f"approver {len(request.approvers) + 1}", channel="eval")
+        name = f"approver {len(request.approvers) + 1}"
+        approver = self._client.acting_as(ev.Actor(name=name, channel="eval"))
         edits = {call_id: call.edit for call_id, call in calls.items() if call.edit}
         await approver.approve(run_id, request.id, edit=edits or None)
 

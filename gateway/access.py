@@ -1,6 +1,5 @@
 """The one place that decides what a principal may see and do. Every channel goes through it."""
 
-import copy
 import hmac
 from collections.abc import Mapping
 from typing import Any
@@ -59,8 +58,7 @@ class Gateway:
         """The handle is checked here, so that a stranger leaves no mark on a run."""
         if not await self.client.store.read(_was_issued, handle):
             raise NotFound("No such callback is open.")
-        outsider = copy.copy(self.client)
-        outsider.actor = ev.Actor(name="callback", channel="rest")
+        outsider = self.client.acting_as(ev.Actor(name="callback", channel="rest"))
         return await outsider.callback(handle, value)
 
 
@@ -84,9 +82,8 @@ class Access:
 
     def through(self, channel: str) -> "Access":
         """The same person, whose receipts name another channel."""
-        client = copy.copy(self.client)
-        client.actor = client.actor.model_copy(update={"channel": channel})
-        return Access(self.principal, client)
+        actor = self.client.actor.model_copy(update={"channel": channel})
+        return Access(self.principal, self.client.acting_as(actor))
 
     def require(self, tenant: str, *scopes: Scope) -> None:
         if not self.principal.belongs_to(tenant):

@@ -1,6 +1,5 @@
 """The throwaway stack, and the moves that the claims share."""
 
-import copy
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -69,9 +68,7 @@ class Stage:
 
     def unverified(self, name: str) -> Client:
         """Someone who only says who they are, as in Temporal's UI."""
-        other = copy.copy(self.client)
-        other.actor = other.actor.model_copy(update={"name": name})
-        return other
+        return self.client.acting_as(self.client.actor.model_copy(update={"name": name}))
 
     def http(self, gateway: Member) -> httpx.AsyncClient:
         # Loopback has no TLS, and loading the system's certificates is slow.

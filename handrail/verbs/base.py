@@ -62,11 +62,16 @@ class Base:
     async def close(self) -> None:
         await asyncio.to_thread(self.store.close)
 
+    def acting_as(self, actor: ev.Actor) -> Self:
+        """This client and its store, with another name or channel on what it does."""
+        other = copy.copy(self)
+        other.actor = actor
+        return other
+
     def verified_as(self, person: str, *, channel: str, key: "Ed25519PrivateKey") -> Self:
         """For a gateway: this client, acting for someone whom the gateway has authenticated."""
-        other = copy.copy(self)
         name = one_line(person, limits.NAME_CHARS)
-        other.actor = ev.Actor(name=name, channel=channel, identity="verified")
+        other = self.acting_as(ev.Actor(name=name, channel=channel, identity="verified"))
         other._seal_with = key
         return other
 
