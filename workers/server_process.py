@@ -33,6 +33,8 @@ _DYNAMIC_CONFIG = (
 _START_SECONDS = 90
 _STOP_SECONDS = 5
 _POLL_SECONDS = 0.05
+# If its port goes after its own check, Temporal logs no cause, and panics on the missing listener.
+_PORT_TAKEN_SIGNS = (b"bind: ", b"frontend.NewHTTPAPIServer(")
 
 
 class PortTaken(Unavailable):
@@ -124,7 +126,8 @@ class ServerProcess:
                     await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
             raise Unavailable(self.explain(f"was not ready in {_START_SECONDS} s")) from None
-        failure = PortTaken if b"bind: " in self._log_file.read_bytes() else Unavailable
+        log = self._log_file.read_bytes()
+        failure = PortTaken if any(sign in log for sign in _PORT_TAKEN_SIGNS) else Unavailable
         raise failure(self.explain(f"stopped while starting (status {self._process.returncode})"))
 
     def _holds_its_ports(self) -> bool:

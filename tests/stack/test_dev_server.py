@@ -116,6 +116,16 @@ async def test_a_port_taken_at_the_last_moment_gives_way(new_project):
         await server.stop()
 
 
+async def test_a_server_that_panics_for_want_of_its_port_is_started_again(new_project):
+    config = new_project(temporal_binary="./unlucky")
+    temporal = shlex.quote(str(await find_temporal(None, print)))
+    panic = "panic: nil pointer dereference\\nserver/service/frontend.NewHTTPAPIServer(0x1)"
+    script(config, f'mkdir ../tried && printf "{panic}" && exit 2; exec {temporal} "$@"')
+    async with DevServer(config):
+        await start_workflow(config)
+        assert await has_workflow(config)
+
+
 async def test_state_and_ports_survive_a_kill_and_a_stop(new_project):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         config = new_project(port=busy.getsockname()[1])
